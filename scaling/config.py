@@ -16,6 +16,11 @@ def given[T](setting: T, by_rule: T) -> T:
     return by_rule if setting == BY_RULE else setting
 
 
+def later(default: Any, **constraints: Any) -> Any:
+    """A setting that is written out only where it is used, so that adding it renames no stored run."""
+    return Field(default, exclude_if=lambda value: value == default, **constraints)
+
+
 def _read_count(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")

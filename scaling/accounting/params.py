@@ -17,7 +17,8 @@ def block_matrix_weights(model: ModelConfig) -> int:
 
 def count_params(model: ModelConfig) -> ParamCounts:
     norms = 2 * model.width + (2 * model.head_dim if model.qk_norm else 0)
-    blocks = model.depth * (block_matrix_weights(model) + norms)
+    biases = model.head_dim * (model.heads + 2 * model.kv_heads) if model.qkv_bias else 0
+    blocks = model.depth * (block_matrix_weights(model) + norms + biases)
     table = model.vocab_size * model.width
     params = blocks + model.width + table
     return ParamCounts(params, params if model.tie_embeddings else params + table, blocks)

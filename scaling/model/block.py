@@ -1,7 +1,7 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from scaling.model.attention import Attention
+from scaling.model.attention import Attention, Past
 from scaling.model.config import ModelConfig
 from scaling.model.kernels import Kernels
 from scaling.model.layers import linear, rms_norm
@@ -27,6 +27,8 @@ class Block(nnx.Module):
         self.ffn_norm = rms_norm(width, config.norm_epsilon, kernels.dtype, rngs)
         self.ffn = SwiGLU(config, kernels, rngs)
 
-    def __call__(self, x: Float[Array, "rows time width"]) -> Float[Array, "rows time width"]:
-        x = x + self.attention(self.attention_norm(x))
+    def __call__(
+        self, x: Float[Array, "rows time width"], past: Past | None = None
+    ) -> Float[Array, "rows time width"]:
+        x = x + self.attention(self.attention_norm(x), past)
         return x + self.ffn(self.ffn_norm(x))

@@ -11,16 +11,22 @@ type Dimension = tuple[Axis, int]
 
 
 def linear(
-    source: Dimension, target: Dimension, dtype: DTypeLike, rngs: nnx.Rngs, gain: float = 1
+    source: Dimension,
+    target: Dimension,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs,
+    gain: float = 1,
+    bias: bool = False,
 ) -> nnx.Linear:
     """A product in `dtype` with float32 weights, whose outputs start `gain` times as large as its inputs."""
     return nnx.Linear(
         source[1],
         target[1],
-        use_bias=False,
+        use_bias=bias,
         dtype=dtype,
         kernel_init=nnx.initializers.normal(gain * source[1] ** -0.5),
         kernel_metadata={"axes": (source[0], target[0])},
+        bias_metadata={"axes": target[:1]},
         rngs=rngs,
     )
 

@@ -1,0 +1,1 @@
+"""Text from a trained model: its cache, the sampler, and searches."""
