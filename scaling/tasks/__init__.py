@@ -1,0 +1,32 @@
+"""Problems to reason about, with their checkers. A new task is one file here and one entry in the table."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo
+
+from scaling.config import one_of
+from scaling.tasks.addition import Addition
+from scaling.tasks.base import Problem, Task, Verdict
+from scaling.tasks.generated import Generated
+from scaling.tasks.modular import Modular
+from scaling.tasks.multiplication import Multiplication
+
+__all__ = ["TASKS", "AnyTask", "Generated", "Problem", "Task", "Verdict"]
+
+TASKS: dict[str, type[Task]] = {
+    "modular": Modular,
+    "addition": Addition,
+    "multiplication": Multiplication,
+}
+
+
+def _named_task(settings: Any, info: ValidationInfo) -> Any:
+    settings = {"name": settings} if isinstance(settings, str) else settings
+    if not isinstance(settings, dict):
+        return settings
+    if "name" not in settings:
+        raise ValueError(f"a task needs a name, one of {', '.join(TASKS)}")
+    return TASKS[one_of(TASKS)(str(settings["name"]))].model_validate(settings, context=info.context)
+
+
+type AnyTask = Annotated[SerializeAsAny[Task], BeforeValidator(_named_task)]

@@ -1,0 +1,158 @@
+"""Tasks whose problems are made by rule, so that there are enough to train on and every step is known."""
+
+import hashlib
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Annotated, Any, ClassVar
+
+from more_itertools import interleave_longest, unique_everseen
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from scaling.config import Count
+from scaling.errors import UserError
+from scaling.model.language_model import Message, Prompt
+from scaling.tasks.base import Problem, Task, Verdict
+
+TEST_SHARE = 0.1
+DEFAULT_PROBLEMS = 1000
+MAX_DIFFICULTY = 64
+
+
+def _as_range(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+def _rising(ends: tuple[int, int]) -> tuple[int, int]:
+    if ends[0] > ends[1]:
+        raise ValueError(f"a range starts at its lower end, as in [{ends[1]}, {ends[0]}]")
+    return ends
+
+
+type Level = Annotated[int, Field(ge=1, le=MAX_DIFFICULTY, strict=True)]
+type Range = Annotated[tuple[Level, Level], BeforeValidator(_as_range), AfterValidator(_rising)]
+
+
+class Generated(Task):
+    """A subclass numbers the problems of each difficulty, and works out the one with a given number."""
+
+    difficulty: Range  # both ends are included, and the levels take turns
+    training_problems: Count = 200_000  # or all that there are
+
+    step_end: ClassVar[str] = ","
+    answer_cue: ClassVar[str] = "#"
+    stop: ClassVar[tuple[str, ...]] = ("\n",)
+
+    @abstractmethod
+    def population(self, difficulty: int) -> int:
+        """How many problems there are of this difficulty."""
+
+    @abstractmethod
+    def work_out(self, difficulty: int, number: int) -> Problem:
+        """Questions that amount to the same problem share an id, which `problem_id` makes."""
+
+    @abstractmethod
+    def instruction(self) -> str:
+        """What to do and what a step is, for a model that was not trained on the task."""
+
+    @abstractmethod
+    def symbols(self) -> list[str]:
+        """The vocabulary of a model that is trained on the task. It is the same for both forms."""
+
+    @abstractmethod
+    def longest_question(self) -> int:
+        """In symbols."""
+
+    @abstractmethod
+    def longest_chain(self) -> int:
+        """In symbols."""
+
+    @abstractmethod
+    def longest_answer(self) -> int:
+        """In symbols."""
+
+    def problems(self, count: int | None) -> list[Problem]:
+        """Most dials hold too many problems to list, so no count means `DEFAULT_PROBLEMS`."""
+        distinct = unique_everseen(self._mixed(test=True), key=lambda problem: problem.id)
+        if problems := list(islice(distinct, DEFAULT_PROBLEMS if count is None else count)):
+            return problems
+        raise UserError(f"These settings of {self.name} leave no problem to test on. Raise its difficulty.")
+
+    def examples(self, count: int) -> list[Problem]:
+        return list(islice(self._mixed(test=False), count))
+
+    def training(self) -> Iterator[Problem]:
+        return islice(self._mixed(test=False), self.training_problems)
+
+    def reply(self, problem: Problem) -> str:
+        """The one right reply."""
+        return self._chain(problem) + self.answer_cue + problem.answer
+
+    def prompt(self, problem: Problem, examples: Sequence[Problem], chat: bool) -> Prompt:
+        if not chat and not examples:
+            return problem.question  # as in training
+        wanted = (
+            f"each step followed by '{self.step_end}', then" if self.form == "chain" else "no steps, only"
+        )
+        rules = f"{self.instruction()} Reply on one line with {wanted} '{self.answer_cue}' and the answer."
+        if not chat:
+            return "\n".join([rules, *(one.question + self.reply(one) for one in examples), problem.question])
+        turns = [text for one in examples for text in (one.question, self.reply(one))] + [problem.question]
+        turns[0] = f"{rules}\n{turns[0]}"  # not every chat template has a system turn
+        return [Message(role=("user", "assistant")[i % 2], content=text) for i, text in enumerate(turns)]
+
+    def check(self, problem: Problem, reply: str) -> Verdict:
+        stated = re.match(r"\s*(-?)0*([0-9]+)(?![.,]?[0-9])", reply.partition(self.answer_cue)[2])
+        answer = "".join(stated.groups()) if stated else ""
+        correct = answer == problem.answer
+        if self.form == "direct":
+            return Verdict(answer, correct)
+        chain = "".join(self.thought(reply).split()).removesuffix(self.step_end)
+        return Verdict(answer, correct, correct and tuple(chain.split(self.step_end)) == problem.steps)
+
+    def thought(self, reply: str) -> str:
+        return reply.partition(self.answer_cue)[0]
+
+    def longest_reply(self) -> int:
+        # Another tokenizer may spend a token on each digit, and on spaces between them.
+        return 2 * max(map(len, self.symbols())) * self._reply_symbols()
+
+    def context_needed(self) -> int:
+        """A model reads the end-of-text token, the question and the reply."""
+        return 1 + self.longest_question() + self._reply_symbols()
+
+    def problem_id(self, *essence: object) -> str:
+        """Decides whether a problem is kept for tests, so it must not depend on the form or the range."""
+        return f"{self.name}-{hashlib.sha256(repr(essence).encode()).hexdigest()[:16]}"
+
+    def _reply_symbols(self) -> int:
+        return (self.longest_chain() if self.form == "chain" else 0) + 1 + self.longest_answer()
+
+    def _chain(self, problem: Problem) -> str:
+        return self.step_end.join([*problem.steps, ""]) if self.form == "chain" else ""
+
+    def _mixed(self, test: bool) -> Iterator[Problem]:
+        """No question comes twice: a difficulty that runs out of problems drops out."""
+
+        def level(difficulty: int) -> Iterator[Problem]:
+            problems = (self.work_out(difficulty, n) for n in _scattered(self.population(difficulty)))
+            return (problem for problem in problems if _is_test(problem) == test)
+
+        low, high = self.difficulty
+        return interleave_longest(*map(level, range(low, high + 1)))
+
+
+def _is_test(problem: Problem) -> bool:
+    return int(problem.id[-8:], 16) < TEST_SHARE * 16**8
+
+
+def _scattered(population: int) -> Iterator[int]:
+    """Every number below `population` once, spread evenly from the start by strides of the golden ratio.
+
+    It takes only integers, so unlike a library's generator it is the same in every release.
+    """
+    golden = (math.isqrt(5 * population**2) - population) // 2
+    stride = next(stride for stride in count(golden) if math.gcd(stride, population) == 1)
+    return (stride * place % population for place in range(1, population + 1))
