@@ -11,7 +11,13 @@ from ruamel.yaml import YAML, YAMLError
 from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX
 from scaling.errors import UserError
 
-SHORT_FORMS = {"corpus": "source", "optimizer": "name", "objective": "name", "hardware": "name"}
+SHORT_FORMS = {
+    "corpus": "source",
+    "task": "name",
+    "optimizer": "name",
+    "objective": "name",
+    "hardware": "name",
+}
 ALTERNATIVES = [{"tokens", "tokens_per_param", "flops"}, {"size", "sizes"}, {"path", "vocab_size"}]
 PATHS = [("corpus", "source"), ("corpus", "data_dir"), ("tokenizer", "path")]
 PATH_KEYS = {"corpus", *map(".".join, PATHS)}

@@ -9,10 +9,12 @@ from experiments.study import Size, Study, Variant
 from scaling.accounting.params import count_params
 from scaling.config import digest
 from scaling.data.config import CorpusConfig, TokenizerConfig
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizer import Tokenizer, symbol_tokenizer
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.model.dial import shape_for
+from scaling.objectives import Replies
+from scaling.tasks import Generated
 from scaling.train.layout import Execution
 from scaling.train.run import Recipe, Run
 
@@ -26,6 +28,17 @@ type Shapes = dict[str, dict[str, Any]]
 class Data(NamedTuple):
     corpus: CorpusConfig
     tokenizer: TokenizerConfig
+    task: Generated | None  # which stands in for both
+
+    def __str__(self) -> str:
+        return f"{self.task.name} ({self.task.form})" if self.task else self.corpus.source
+
+    @property
+    def vocab_size(self) -> int:
+        if self.task:
+            return symbol_tokenizer(self.task.symbols()).vocab_size
+        path = self.tokenizer.path
+        return Tokenizer.load(path).vocab_size if path else self.tokenizer.vocab_size
 
 
 class Point(NamedTuple):
@@ -121,11 +134,12 @@ def steps_to_execute(points: list[Point]) -> list[int]:
 
 def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
     settings = variant.settings
-    data, supplied = Data(settings.corpus, settings.tokenizer), settings.tokenizer.path
-    vocab_size = Tokenizer.load(supplied).vocab_size if supplied else settings.tokenizer.vocab_size
+    data = Data(settings.corpus, settings.tokenizer, settings.task)
+    vocab_size = data.vocab_size
     roles: dict[Role, tuple[Size, ...]] = {"fit": variant.fit, "check": variant.check}
     for role, sizes in roles.items():
         for size in sizes:
+            _require_match(size, data.task)
             model = _shape(size, vocab_size, shapes)
             for tokens in _budgets(size, model, role):
                 ratio = size.tuned_for if settings.branches else tokens / count_params(model).params
@@ -137,6 +151,21 @@ def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
                     yield _past_warmup(
                         Point(variant.name, role, run, data, size.execution, settings.branches)
                     )
+
+
+def _require_match(size: Size, task: Generated | None) -> None:
+    objective, context = size.objective, size.model.context
+    if isinstance(objective, Replies) and not task:
+        raise UserError(f"The objective {objective.name} trains on a task, and the study names none.")
+    if task and not isinstance(objective, Replies):
+        raise UserError(
+            f"The objective {objective.name} trains on a corpus. For a task use replies or verify."
+        )
+    if task and context < task.context_needed():
+        raise UserError(
+            f"model.context is {context}, and the longest problem of {task.name} takes "
+            f"{task.context_needed()} tokens. Leave model.context out, or lower task.difficulty."
+        )
 
 
 def _shape(size: Size, vocab_size: int, shapes: Shapes) -> ModelConfig:

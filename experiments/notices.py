@@ -14,7 +14,7 @@ type Say = Callable[[str], None]
 def review_data(jobs: list[Job], say: Say) -> None:
     for store in dict.fromkeys(job.store for job in jobs):
         own = [job for job in jobs if job.store is store]
-        source, tokens = own[0].point.data.corpus.source, format_count(store.manifest.train_tokens)
+        source, tokens = own[0].point.data, format_count(store.manifest.train_tokens)
         if not all(job.tokens_per_epoch for job in own):
             raise UserError(f"The corpus {source} is too small: its {tokens} tokens do not fill one context.")
         held_out = format_count(store.manifest.held_out_tokens)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from experiments.grid import Point, build_grid, describe, idle_overrides, steps_to_execute
+from experiments.grid import Data, Point, build_grid, describe, idle_overrides, steps_to_execute
 from experiments.placement import Slot, Trunk, group_sizes, place, trunks_of
 from experiments.reading import Overrides, StudySource, read_study
 from experiments.study import current_defaults, default_precision
@@ -132,10 +132,14 @@ def _checkpoint_bytes(trunks: list[Trunk], machine: Machine) -> int:
 
 def token_bytes(points: list[Point]) -> int | None:
     stores = {point.data: point.run.recipe.model.vocab_size for point in points}
-    if not all(data.corpus.max_bytes for data in stores):
+    if not all(data.task or data.corpus.max_bytes for data in stores):
         return None
-    sizes = (
-        (data.corpus.max_bytes or 0) / bytes_per_token(vocab) * (2 if vocab <= 2**16 else 4)
-        for data, vocab in stores.items()
+
+    def most_tokens(data: Data, vocab: int) -> float:
+        if data.task:
+            return data.task.training_problems * (data.task.context_needed() + 1)
+        return (data.corpus.max_bytes or 0) / bytes_per_token(vocab)
+
+    return round(
+        sum(most_tokens(data, vocab) * (2 if vocab <= 2**16 else 4) for data, vocab in stores.items())
     )
-    return round(sum(sizes))

@@ -19,6 +19,7 @@ from scaling.errors import UserError
 BUNDLED = Path(__file__).parent / "studies"
 MAX_FILE_BYTES = 200_000
 MAX_ENTRIES = 2_000  # variants times sizes
+CONTEXT_GRAIN = 8
 PLAINER = {"tuple_type": "expected a list in brackets", "model_type": "expected a section of keys and values"}
 
 type StudySource = str | os.PathLike[str] | Mapping[str, Any]
@@ -27,13 +28,13 @@ type Overrides = Sequence[str] | Mapping[str, Any]
 
 def read_study(source: StudySource, overrides: Overrides = (), defaults: Document | None = None) -> Study:
     """`source` is a YAML file, a bundled name or a dict. Each override is `dotted.key=value`."""
-    document = merge(defaults or {}, study_document(source, overrides))
-    file = _validate(StudyFile, document, "")
+    defaults, written = defaults or {}, study_document(source, overrides)
+    file = _validate(StudyFile, merge(defaults, written), "")
     named, axes = file.variants or {}, file.vary or {}
     if math.prod(len(part) or 1 for part in (named, file.sizes, *axes.values())) > MAX_ENTRIES:
         raise UserError(f"A study may have {MAX_ENTRIES:,} sizes, counted over all its variants.")
-    shared = _only(Settings, document)
-    variants = (_variant(name, shared, own) for name, own in _crossed(named, axes))
+    shared = _only(Settings, written)
+    variants = (_variant(name, defaults, shared, own) for name, own in _crossed(named, axes))
     return Study(tuple(variants), file.hardware, file.trackers)
 
 
@@ -68,10 +69,15 @@ def _read_file(source: str | os.PathLike[str]) -> Document:
     return anchored(merge({}, document), path.absolute().parent)
 
 
-def _variant(name: str, shared: Document, own: Document) -> Variant:
+def _variant(name: str, defaults: Document, shared: Document, own: Document) -> Variant:
     if not name.strip() or name.lstrip()[0] in "=+-@" or not name.isprintable():
         raise UserError(f"Rename the variant {name!r}: a spreadsheet would not show that name as text.")
-    place, document = f"variants.{name}." if own else "", merge(shared, own)
+    place = f"variants.{name}." if own else ""
+    if task := _validate(Settings, reduce(merge, [defaults, shared, own]), place).task:
+        # Each row is one problem, so a longer context would only add padding.
+        context = CONTEXT_GRAIN * math.ceil(task.context_needed() / CONTEXT_GRAIN)
+        defaults = merge(defaults, {"objective": "replies", "model.context": context})
+    document = reduce(merge, [defaults, shared, own])
     settings = _validate(Settings, document, place)
     sections = {key: value for key, value in _only(Size, own).items() if isinstance(value, dict)}
 

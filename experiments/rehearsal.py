@@ -17,6 +17,7 @@ WIDTHS, STEPS = (8, 16, 24), (30, 60, 120)  # nine runs: few, but enough to fit 
 CHECK_WIDTH, CHECK_STEPS = 32, (120, 240)
 FULL_VARIANTS = 2
 TEXT_BYTES, EVALUATION_BYTES = 2_000_000, 20_000
+PROBLEMS = ROWS * max(CHECK_STEPS)
 
 
 def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[str], None]) -> Study:
@@ -58,24 +59,30 @@ def _toy_variant(variant: Variant, corpus: CorpusConfig, machine: Machine) -> Va
     tokenizer = real.replace(
         vocab_size=min(real.vocab_size, VOCAB_SIZE), sample_bytes=min(real.sample_bytes, TEXT_BYTES)
     )
+    task = settings.task and settings.task.replace(
+        training_problems=min(settings.task.training_problems, PROBLEMS)
+    )
+    context = task.context_needed() if task else CONTEXT
     stand_ins = zip(
         (variant.fit[0], variant.fit[len(variant.fit) // 2], variant.fit[-1]), WIDTHS, strict=True
     )
     return Variant(
         variant.name,
-        settings.replace(corpus=corpus, tokenizer=tokenizer, seeds=settings.seeds[:2]),
-        fit=tuple(_toy_size(size, width, STEPS, machine) for size, width in stand_ins),
-        check=tuple(_toy_size(size, CHECK_WIDTH, CHECK_STEPS, machine) for size in variant.check[:1]),
+        settings.replace(corpus=corpus, tokenizer=tokenizer, task=task, seeds=settings.seeds[:2]),
+        fit=tuple(_toy_size(size, width, context, STEPS, machine) for size, width in stand_ins),
+        check=tuple(
+            _toy_size(size, CHECK_WIDTH, context, CHECK_STEPS, machine) for size in variant.check[:1]
+        ),
     )
 
 
-def _toy_size(size: Size, width: int, steps: tuple[int, ...], machine: Machine) -> Size:
+def _toy_size(size: Size, width: int, context: int, steps: tuple[int, ...], machine: Machine) -> Size:
     mesh = size.execution.mesh if size.execution.mesh.least_devices <= machine.devices else MeshConfig()
     if width == WIDTHS[-1] and mesh == MeshConfig():  # toys would otherwise each get one device
         mesh = MeshConfig(fsdp=math.gcd(machine.devices, FAST_LINKED_DEVICES))
     kv_heads = math.lcm(2, mesh.tensor)
     heads = kv_heads if size.model.kv_heads in (BY_RULE, size.model.heads) else 2 * kv_heads
-    batch = CONTEXT * math.lcm(ROWS, mesh.least_devices // mesh.tensor)
+    batch = context * math.lcm(ROWS, mesh.least_devices // mesh.tensor)
     shape = {
         "width": width,
         "depth": 1,
@@ -90,6 +97,6 @@ def _toy_size(size: Size, width: int, steps: tuple[int, ...], machine: Machine) 
         tokens_per_param=(),
         flops=(),
         execution=size.execution.replace(mesh=mesh),
-        model=size.model.replace(context=CONTEXT, **shape),
+        model=size.model.replace(context=context, **shape),
         training=size.training.replace(batch_tokens=batch, warmup_tokens=5 * batch, cooldown=0.2),
     )

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import filelock
 from etils import epath
@@ -12,7 +13,7 @@ from experiments.grid import Data
 from experiments.progress import Progress
 from scaling.config import digest
 from scaling.data.config import CorpusConfig
-from scaling.data.prepare import build_store
+from scaling.data.prepare import build_store, build_task_store
 from scaling.data.sources import find_shards, fingerprint
 from scaling.data.store import HELD_OUT, MANIFEST, TOKENIZER, TRAIN, Manifest, TokenStore
 from scaling.data.tokenizer import Tokenizer
@@ -24,7 +25,14 @@ COPY_BYTES = 1 << 24
 
 def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], progress: Progress) -> str:
     """Returns the name of the store within the folder's data."""
-    corpus, tokenizer = data
+    corpus, tokenizer, task = data
+    if task:
+        home = folder.data / f"{task.name}-{digest(task)}"
+        if not _manifest(home):
+            with _scratch(home) as building, progress.tokenizing(str(data)) as on_text:
+                _copy(build_task_store(task, building, on_text).folder, home)
+        return home.name
+
     pieces = (
         Tokenizer.load(tokenizer.path).digest()
         if tokenizer.path
@@ -47,10 +55,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
     siblings = [
         _manifest(folder.data / name) for name in names_in(folder.data) if name.startswith(corpus_key)
     ]
-    (scratch := cache_folder() if in_bucket(home) else folder.data).mkdir(parents=True, exist_ok=True)
-    building = scratch / f".building-{digest(str(home))}"  # by name, so that a killed sweep's is cleared away
-    try:
-        shutil.rmtree(building, ignore_errors=True)
+    with _scratch(home) as building:
         if not (store := _stored_at(address, files)):
             with progress.tokenizing(corpus.source) as on_text:
                 store = build_store(corpus, tokenizer, building, on_text)
@@ -60,8 +65,6 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
                 "tokenizer would see other text. Restore the corpus, or use a new folder."
             )
         _copy(store.folder, home)
-    finally:
-        shutil.rmtree(building, ignore_errors=True)
     if not in_bucket(home):
         with suppress(OSError):
             write_atomically(address, str(home))
@@ -79,6 +82,18 @@ def open_store(home: epath.Path) -> TokenStore:
         if not _manifest(copy):
             _copy(home, copy)
     return TokenStore(copy)
+
+
+@contextmanager
+def _scratch(home: epath.Path) -> Iterator[epath.Path]:
+    """A place on a disk in which to build the store that is to live at `home`."""
+    (parent := cache_folder() if in_bucket(home) else home.parent).mkdir(parents=True, exist_ok=True)
+    building = parent / f".building-{digest(str(home))}"  # by name, so that a killed sweep's is cleared away
+    shutil.rmtree(building, ignore_errors=True)
+    try:
+        yield building
+    finally:
+        shutil.rmtree(building, ignore_errors=True)
 
 
 def _key(corpus: CorpusConfig, folder: StudyFolder, corpora: dict[str, str]) -> str:

@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from experiments.trackers import Trackers
 from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
-from scaling.config import BY_RULE, Amount, Config, Count, one_of
+from scaling.config import BY_RULE, Amount, Config, Count, later, one_of
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.model.config import ModelConfig
 from scaling.objectives import Causal
+from scaling.tasks import GeneratedTask
 from scaling.train.layout import Execution, Machine
 from scaling.train.optimizer import OptimizerConfig
 from scaling.train.rules import Rules
@@ -59,6 +60,15 @@ class Settings(Size):
     branches: bool = True
     corpus: CorpusConfig = CorpusConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
+    task: GeneratedTask | None = later(None)
+
+    @model_validator(mode="after")
+    def _train_on_one_thing(self) -> Self:
+        if self.task and (self.corpus.source or self.tokenizer.path):
+            raise ValueError(
+                "a task brings its own text and tokenizer; drop the task, or corpus and tokenizer"
+            )
+        return self
 
 
 class Hardware(Config):

@@ -1,4 +1,4 @@
-"""Turns a corpus into a token store, in bounded memory and on all cores."""
+"""Turns a corpus or a generated task into a token store, in bounded memory and on all cores."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -19,9 +19,10 @@ from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.data.held_out import Split
 from scaling.data.sources import find_shards, fingerprint, first_bytes, read_documents
 from scaling.data.store import HELD_OUT, MANIFEST, TOKENIZER, TRAIN, Manifest, TokenStore
-from scaling.data.tokenizer import Tokenizer, train_tokenizer
+from scaling.data.tokenizer import Tokenizer, symbol_tokenizer, train_tokenizer
 from scaling.errors import UserError
 from scaling.files import write_record
+from scaling.tasks import Generated, Problem
 
 BATCH_CHARACTERS = 250_000
 
@@ -38,7 +39,6 @@ def build_store(
     folder: epath.Path,
     on_text: Callable[[int], None] = lambda text_bytes: None,
 ) -> TokenStore:
-    """The manifest is written last, so a folder without one is unfinished and is simply built again."""
     shards = find_shards(corpus)
     files_read = fingerprint(shards)
     documents = partial(read_documents, shards)
@@ -50,12 +50,37 @@ def build_store(
     if not any(split.training(documents())):
         raise UserError(f"The corpus {corpus.source} is too small: it leaves no document to train on.")
     tokenizer = _tokenizer(settings, split.training(documents()))
-    tokenizer.require_lossless(held_out)
+    training = first_bytes(split.training(documents()), corpus.max_bytes or math.inf)
+    return _write_store(training, held_out, tokenizer, folder, on_text, files_read)
 
+
+def build_task_store(
+    task: Generated, folder: epath.Path, on_text: Callable[[int], None] = lambda text_bytes: None
+) -> TokenStore:
+    """A problem is two documents, its question and its reply, so the stream shows where each begins."""
+
+    def documents(problems: Iterable[Problem]) -> Iterator[str]:
+        return (text for problem in problems for text in (problem.question, task.reply(problem)))
+
+    training, held_out = documents(task.training()), list(documents(task.problems(None)))
+    tokenizer = symbol_tokenizer(task.symbols())
+    return _write_store(training, held_out, tokenizer, folder, on_text, task=task.model_dump(mode="json"))
+
+
+def _write_store(
+    training: Iterable[str],
+    held_out: list[str],
+    tokenizer: Tokenizer,
+    folder: epath.Path,
+    on_text: Callable[[int], None],
+    files_read: str = "",
+    task: dict[str, Any] | None = None,
+) -> TokenStore:
+    """The manifest is written last, so a folder without one is unfinished and is simply built again."""
+    tokenizer.require_lossless(held_out)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / TOKENIZER).write_bytes(tokenizer.model)
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    training = first_bytes(split.training(documents()), corpus.max_bytes or math.inf)
     train = _write_tokens(training, tokenizer, dtype, folder / TRAIN, on_text)
     evaluation = _write_tokens(held_out, tokenizer, dtype, folder / HELD_OUT, on_text)
     manifest = Manifest(
@@ -67,6 +92,7 @@ def build_store(
         train_tokens=train.tokens,
         held_out_tokens=evaluation.tokens,
         held_out_bytes=evaluation.text_bytes,
+        task=task,
     )
     write_record(folder / MANIFEST, asdict(manifest))
     return TokenStore(folder)

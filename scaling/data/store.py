@@ -28,6 +28,7 @@ class Manifest:
     train_tokens: int
     held_out_tokens: int
     held_out_bytes: int
+    task: dict[str, Any] | None = None
 
 
 class TokenStore:
@@ -53,6 +54,16 @@ class TokenStore:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.folder / TOKENIZER)
+
+    @property
+    def task(self) -> dict[str, Any] | None:
+        """The settings of the generated task whose problems these are. A corpus has none."""
+        return self.manifest.task
+
+    @cached_property
+    def train_ends(self) -> Int[np.ndarray, " documents+1"]:
+        """Where the end-of-text tokens stand. Finding them reads the whole stream."""
+        return np.flatnonzero(self.train == self.manifest.end_of_text)
 
     def _map(self, name: str, length: int) -> UInt[np.ndarray, " tokens"]:
         path, dtype = self.folder / name, np.dtype(self.manifest.dtype)

@@ -106,6 +106,18 @@ def train_tokenizer(documents: Sequence[str], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
+def symbol_tokenizer(symbols: Sequence[str]) -> Tokenizer:
+    """Takes the longest symbol at each place. It has no bytes, which would be most of a tiny model's head."""
+    model = model_pb2.ModelProto()  # pyright: ignore[reportAttributeAccessIssue]
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+    model.pieces.add(piece="<unk>", type="UNKNOWN")
+    model.pieces.add(piece="</s>", type="CONTROL")
+    for symbol in symbols:
+        model.pieces.add(piece=symbol.replace(" ", SPACE_MARK), type="USER_DEFINED")
+    return Tokenizer(model.SerializeToString())
+
+
 def _sentences(documents: Sequence[str], alphabet_size: int) -> list[str]:
     """The text in short stretches of its commonest characters.
 

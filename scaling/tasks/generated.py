@@ -19,6 +19,7 @@ from scaling.tasks.base import Problem, Task, Verdict
 TEST_SHARE = 0.1
 DEFAULT_PROBLEMS = 1000
 MAX_DIFFICULTY = 64
+INTEGER = re.compile(r"[\s*]*(?P<sign>-?)0*(?P<digits>[1-9][0-9]{0,2}(,[0-9]{3})+|[0-9]+)(?![.,]?[0-9])")
 
 
 def _as_range(value: Any) -> Any:
@@ -104,8 +105,8 @@ class Generated(Task):
         return [Message(role=("user", "assistant")[i % 2], content=text) for i, text in enumerate(turns)]
 
     def check(self, problem: Problem, reply: str) -> Verdict:
-        stated = re.match(r"\s*(-?)0*([0-9]+)(?![.,]?[0-9])", reply.partition(self.answer_cue)[2])
-        answer = "".join(stated.groups()) if stated else ""
+        stated = INTEGER.match(reply.partition(self.answer_cue)[2])
+        answer = stated["sign"] + stated["digits"].replace(",", "") if stated else ""
         correct = answer == problem.answer
         if self.form == "direct":
             return Verdict(answer, correct)

@@ -1,0 +1,68 @@
+"""Next-token prediction on the replies to a task's problems. The questions are read, and not scored."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree, UInt
+
+from scaling.data.order import shuffled
+from scaling.data.store import TokenStore
+from scaling.model.config import ModelConfig
+from scaling.model.decoder import Decoder
+from scaling.objectives.base import Loss, Objective
+from scaling.objectives.causal import Causal, Windows
+from scaling.train.state import TrainState
+
+
+class Replies(Causal):
+    """A row is one problem, laid out as at sampling time: end of text, question, reply, end of text."""
+
+    name: str = "replies"
+
+    def batch(
+        self,
+        model: ModelConfig,
+        store: TokenStore,
+        seed: int,
+        examples: Int[np.ndarray, " rows"],
+        state: TrainState,
+    ) -> Windows:
+        numbers = shuffled(examples, _problems(store.train_ends), seed)
+        return _rows(store.train, store.train_ends, numbers, model.context, store.manifest.end_of_text)
+
+    def held_out(self, model: ModelConfig, store: TokenStore) -> Windows:
+        ends = np.flatnonzero(store.held_out == store.manifest.end_of_text)
+        numbers = np.arange(_problems(ends))
+        return _rows(store.held_out, ends, numbers, model.context, store.manifest.end_of_text)
+
+    def loss(self, network: Decoder, batch: Windows, state: PyTree) -> Loss:
+        return super().loss(network, batch, state)._replace(metrics={"tokens": tokens_read(batch)})
+
+    def scores(self, loss: Loss, store: TokenStore) -> dict[str, float]:
+        return Objective.scores(self, loss, store)  # bits per byte would need the questions' too
+
+    def tokens_per_epoch(self, model: ModelConfig, store: TokenStore) -> int:
+        return _problems(store.train_ends) * model.context
+
+
+def tokens_read(batch: Windows) -> Int[Array, ""]:
+    """A problem counts as a whole row, which is what it costs."""
+    return jnp.any(batch.scored, axis=1).sum() * batch.scored.shape[1]
+
+
+def _problems(ends: Int[np.ndarray, " documents+1"]) -> int:
+    return (len(ends) - 1) // 2
+
+
+def _rows(
+    stream: UInt[np.ndarray, " tokens"],
+    ends: Int[np.ndarray, " documents+1"],
+    numbers: Int[np.ndarray, " rows"],
+    context: int,
+    end_of_text: int,
+) -> Windows:
+    start, between, end = (ends[2 * numbers + offset, None] for offset in range(3))
+    places = start + np.arange(context + 1)
+    places += places >= between  # steps over the token that parts a question from its reply
+    tokens = np.asarray(stream)[np.minimum(places, end)].astype(np.int32)
+    scored = ((between < places) & (places <= end))[:, 1:]
+    return Windows(tokens, scored, scored & (tokens[:, 1:] != end_of_text))
