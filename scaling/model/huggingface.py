@@ -1,13 +1,10 @@
-"""The decoder under Hugging Face's names: it is Qwen3 with QK-norm, and Llama without."""
+"""The decoder under Hugging Face's names: Qwen3 with QK-norm, Qwen2 with biases, and otherwise Llama."""
 
 from typing import Any
 
-import numpy as np
-from jaxtyping import Float
-
+from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-
-type Arrays = dict[str, Float[np.ndarray, "..."]]
+from scaling.model.language_model import Arrays
 
 CONFIG_KEYS = {
     "width": "hidden_size",
@@ -23,12 +20,22 @@ CONFIG_KEYS = {
     "norm_epsilon": "rms_norm_eps",
 }
 
+ROPE_SCALING_KEYS = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_context": "original_max_position_embeddings",
+}
+
 WEIGHT_NAMES = {
     "embed/embedding": "model.embed_tokens.weight",
     "blocks/attention_norm/scale": "model.layers.{layer}.input_layernorm.weight",
     "blocks/attention/query/kernel": "model.layers.{layer}.self_attn.q_proj.weight",
     "blocks/attention/key/kernel": "model.layers.{layer}.self_attn.k_proj.weight",
     "blocks/attention/value/kernel": "model.layers.{layer}.self_attn.v_proj.weight",
+    "blocks/attention/query/bias": "model.layers.{layer}.self_attn.q_proj.bias",
+    "blocks/attention/key/bias": "model.layers.{layer}.self_attn.k_proj.bias",
+    "blocks/attention/value/bias": "model.layers.{layer}.self_attn.v_proj.bias",
     "blocks/attention/output/kernel": "model.layers.{layer}.self_attn.o_proj.weight",
     "blocks/attention/query_norm/scale": "model.layers.{layer}.self_attn.q_norm.weight",
     "blocks/attention/key_norm/scale": "model.layers.{layer}.self_attn.k_norm.weight",
@@ -48,6 +55,7 @@ def huggingface_config(model: ModelConfig, end_of_text: int) -> dict[str, Any]:
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
         **{theirs: getattr(model, ours) for ours, theirs in CONFIG_KEYS.items()},
+        "rope_scaling": _rope_scaling(model),
         "hidden_act": "silu",
         "sliding_window": None,
         "dtype": "float32",
@@ -67,7 +75,18 @@ def huggingface_weights(weights: Arrays) -> Arrays:
     return tensors
 
 
+def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:
+    if model.rope_scaling is None:
+        return None
+    settings = {theirs: getattr(model.rope_scaling, ours) for ours, theirs in ROPE_SCALING_KEYS.items()}
+    return {"rope_type": "llama3", **settings}
+
+
 def _family(model: ModelConfig) -> str:
+    if model.qk_norm and model.qkv_bias:
+        raise UserError("No Hugging Face architecture of the Llama family has both qk_norm and qkv_bias.")
+    if model.qkv_bias:
+        return "Qwen2"
     if model.qk_norm:
         return "Qwen3"
     # Llama's config refuses heads that do not divide the width. Mistral without a window is the same network.

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
+from flax import nnx
 from jaxtyping import Float
 
 from scaling.model.config import ModelConfig
+from scaling.model.decoder import Decoder
+from scaling.model.kernels import Kernels
 
 type Arrays = dict[str, Float[np.ndarray, "..."]]
+"""Weights, keyed like "blocks/ffn/up/kernel"."""
 
 
 class Message(TypedDict):
@@ -49,8 +53,13 @@ class LanguageModel:
     identity: str  # a digest that changes when the weights or the tokenizer do
     config: ModelConfig
     codec: TextCodec
-    read_weights: Callable[
-        [], Arrays
-    ]  # keyed like "blocks/ffn/up/kernel"; a study's would not all fit at once
-    training: dict[str, Any] = field(default_factory=dict)  # run, variant, seed, train_tokens, train_flops
+    read_weights: Callable[[], Arrays]  # in their stored type; a study's would not all fit at once
+    # Of one of our runs: run, variant, seed, objective, train_tokens and train_flops.
+    training: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None  # the settings of the generated task that it was trained on
+
+
+def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of the weights that a language model must have."""
+    state = nnx.state(nnx.eval_shape(lambda: Decoder(config, Kernels(), nnx.Rngs(0))))
+    return {"/".join(map(str, path)): weight.shape for path, weight in nnx.to_flat_state(state)}

@@ -1,0 +1,115 @@
+"""What MODEL may be: a run, a study, or a Hugging Face name or folder. docs/models.md has the details."""
+
+import csv
+import dataclasses
+import io
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from etils import epath
+
+from analysis.counts import format_count
+from experiments.folder import StudyFolder
+from scaling.accounting.params import count_params
+from scaling.data.sentencepiece_codec import SentencePieceCodec
+from scaling.errors import UserError
+from scaling.files import in_bucket, locate
+from scaling.model.huggingface_files import CONFIG
+from scaling.model.huggingface_model import open_huggingface
+from scaling.model.language_model import LanguageModel
+from scaling.train.finished import FinishedRun, run_folder
+from scaling.train.folder import RunFolder
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def open_models(model: epath.PathLike) -> list[LanguageModel]:
+    """A study gives each of its finished models, and anything else gives one. No weights are loaded yet."""
+    path = locate(model)
+    if not path.exists():
+        return [_named(open_huggingface(_hub_name(model)))]
+    if (study := StudyFolder(path)).record.exists():
+        return _study_models(study)
+    if path.parent.name == "runs" and (study := StudyFolder(path.parent.parent)).record.exists():
+        variants = (variant for run, variant in _done_runs(study) if run == path.name)
+        return [run_model(run_folder(path), next(variants, "base"))]
+    if not (path / CONFIG).exists():
+        raise UserError(f"{model} is not the folder of a study, of a run or of a Hugging Face model.")
+    if (path / "result.json").exists() and (path / "weights").exists():
+        raise UserError(f"The run {model} must lie in STUDY/runs/, since its study holds its tokenizer.")
+    if in_bucket(path):
+        raise UserError(f"A Hugging Face model must be on a mounted disk, and {model} is not on one.")
+    return [_named(open_huggingface(Path(path)))]
+
+
+def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
+    """The model of one finished run, which does not itself know its variant."""
+    run = FinishedRun(folder)
+    recipe, result = run.recipe, run.result
+    size = f"{format_count(count_params(recipe.model).params)}/{format_count(result.tokens)}"
+    model = LanguageModel(
+        name=size if variant == "base" else f"{variant} {size}",
+        identity=run.identity,
+        config=recipe.model,
+        codec=SentencePieceCodec(run.tokenizer),
+        read_weights=run.read_weights,
+        training={
+            "run": folder.name,
+            "variant": variant,
+            "seed": recipe.seed,
+            "objective": recipe.objective.name,
+            "train_tokens": result.tokens,
+            "train_flops": result.flops,
+        },
+        task=run.task,
+    )
+    return _named(model)
+
+
+def _hub_name(model: epath.PathLike) -> str:
+    """A mistyped path is not sent to the hub, if it can be told from a name."""
+    name = os.fspath(model)
+    if not isinstance(model, str) or not HUB_NAME.fullmatch(name):
+        raise UserError(
+            f"There is no folder {name}. Give a study, a run, a Hugging Face folder, "
+            "or a name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if (owner := Path(name).parent).is_dir():
+        raise UserError(f"There is no folder {name}. For the hub's model, work where no {owner}/ is.")
+    return name
+
+
+def _study_models(study: StudyFolder) -> list[LanguageModel]:
+    models = [run_model(RunFolder(study.root, run), variant) for run, variant in _done_runs(study)]
+    if not models:
+        raise UserError(f"No run of {study.root} is done. `scaling status` shows how far they are.")
+    for detail in ("seed {seed}", "{run}", "({variant})"):
+        models = _told_apart(models, detail)
+    return models
+
+
+def _done_runs(study: StudyFolder) -> list[tuple[str, str]]:
+    """Each with its variant."""
+    text = study.runs_table.read_bytes().decode() if study.runs_table.exists() else ""
+    try:
+        rows = csv.DictReader(io.StringIO(text))
+        return [(row["run"], row["variant"]) for row in rows if row["status"] == "done"]
+    except KeyError as error:
+        raise UserError(f"{study.runs_table} lacks the column {error}. A sweep writes it again.") from error
+
+
+def _told_apart(models: list[LanguageModel], detail: str) -> list[LanguageModel]:
+    """Adds the detail to those names that are shared by models which differ in it."""
+    labels = [(model.name, detail.format(**model.training)) for model in models]
+    kinds = Counter(name for name, _ in set(labels))
+    return [
+        _named(model, label) if kinds[name] > 1 else model
+        for model, (name, label) in zip(models, labels, strict=True)
+    ]
+
+
+def _named(model: LanguageModel, detail: str = "") -> LanguageModel:
+    # A spreadsheet would run a cell that starts with one of these signs.
+    return dataclasses.replace(model, name=f"{model.name} {detail}".lstrip("=+-@ \t\r\n").rstrip())

@@ -1,0 +1,89 @@
+"""Text to tokens and back for a Hugging Face model, with its own tokenizer and chat template."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from scaling.errors import UserError
+from scaling.model.language_model import Prompt
+
+OPENS_WITH_BOS = "documents_open_with_bos"
+"""Marks our exports in tokenizer_config.json: they add no token to a text, but were trained with one."""
+
+
+class HuggingFaceCodec:
+    def __init__(self, folder: Path, ends: Iterable[int], vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = _load(folder), vocab_size
+        self._mid_text = _mid_text(self._tokenizer)
+        self.ends = frozenset(end for end in (*ends, self._tokenizer.eos_token_id) if end is not None)
+        self.has_chat_template = bool(self._tokenizer.chat_template)
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        is_text = isinstance(prompt, str)
+        text = prompt if is_text else self._rendered(prompt)
+        # A template writes its special tokens itself.
+        tokens = self._tokenizer.encode(text, add_special_tokens=is_text, verbose=False)
+        if self._tokenizer.init_kwargs.get(OPENS_WITH_BOS):
+            tokens = [self._tokenizer.bos_token_id, *tokens]
+        if not tokens:
+            raise UserError("The prompt is empty, and this model has no token with which a text starts.")
+        return self._embeddable(tokens)
+
+    def encode_more(self, text: str) -> list[int]:
+        return self._embeddable(self._mid_text.encode(text, add_special_tokens=False).ids)
+
+    def decode_more(self, tokens: Sequence[int]) -> str:
+        """Special tokens are spelled out. The padding of a vocabulary has no text."""
+        return self._mid_text.decode([*map(int, tokens)], skip_special_tokens=False)
+
+    def _rendered(self, chat: Prompt) -> str:
+        if not self.has_chat_template:
+            raise UserError("This model has no chat template. Give it plain text to continue.")
+        try:
+            return self._tokenizer.apply_chat_template([*chat], add_generation_prompt=True, tokenize=False)
+        except jinja2.TemplateError as error:
+            raise UserError(f"The model's chat template refuses this conversation: {error}") from error
+
+    def _embeddable(self, tokens: list[int]) -> list[int]:
+        if (last := max(tokens, default=0)) >= self._vocab_size:  # JAX would look it up without complaint
+            raise UserError(f"The model has no embedding for its token {self.decode_more([last])!r}.")
+        return tokens
+
+
+def _load(folder: Path) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is absent
+    from transformers import AutoTokenizer  # it takes seconds
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _mid_text(tokenizer: Any) -> Any:
+    """A copy that neither puts a space before a text nor takes one off, as those from SentencePiece do."""
+    backend = tokenizer.backend_tokenizer
+    pipeline = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    for stage in ("normalizer", "pre_tokenizer", "decoder"):
+        pipeline[stage] = _unprefixed(pipeline[stage])
+    copy = type(backend).from_str(json.dumps(pipeline))
+    copy.encode_special_tokens = tokenizer.split_special_tokens
+    return copy
+
+
+def _unprefixed(step: Any) -> Any:
+    match step:
+        case {"type": "Sequence"}:
+            (key,) = step.keys() - {"type"}
+            return step | {key: [kept for part in step[key] if (kept := _unprefixed(part))]}
+        case {"type": "Prepend" | "Strip"}:
+            return None
+        case {"type": "Metaspace"}:
+            return step | {"prepend_scheme": "never"}
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            return step | {"add_prefix_space": False}
+    return step

@@ -1,0 +1,35 @@
+"""Text to tokens and back for a model that the lab trained."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from scaling.data.huggingface_tokenizer import ModelProto
+from scaling.data.tokenizer import Tokenizer
+from scaling.errors import UserError
+from scaling.model.language_model import Prompt
+
+
+class SentencePieceCodec:
+    has_chat_template = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.ends = tokenizer, frozenset([tokenizer.end_of_text])
+        # A supplied model may add a space to the start of a text, or take one off.
+        model = ModelProto.FromString(tokenizer.model)
+        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        self._mid_text = Tokenizer(model.SerializeToString())
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """In training, each document follows the end of the last."""
+        if not isinstance(prompt, str):
+            raise UserError(
+                "A model that a sweep trained has no chat template. Give it plain text to continue."
+            )
+        return [self._tokenizer.end_of_text, *self._tokenizer.encode(prompt).tolist()]
+
+    def encode_more(self, text: str) -> list[int]:
+        return self._mid_text.encode(text).tolist()
+
+    def decode_more(self, tokens: Sequence[int]) -> str:
+        return self._mid_text.decode(np.asarray(tokens, int))

@@ -1,0 +1,71 @@
+"""Opens a Hugging Face model of the Llama family. docs/models.md says which."""
+
+from pathlib import Path
+
+from scaling.config import digest
+from scaling.data.huggingface_codec import HuggingFaceCodec
+from scaling.errors import UserError
+from scaling.model.huggingface_config import read_config
+from scaling.model.huggingface_files import (
+    CONFIG,
+    GENERATION,
+    INDEX,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    ModelFiles,
+    content_digest,
+)
+from scaling.model.huggingface_weights import StoredWeights
+from scaling.model.language_model import LanguageModel
+
+PICKLES = (
+    "Pickled weights such as pytorch_model.bin can run code, and are not read: "
+    "load them with `transformers`, and call save_pretrained."
+)
+
+
+def open_huggingface(source: Path | str) -> LanguageModel:
+    """A Path is a folder, and a string is a name on the hub. The weights are the last to be downloaded."""
+    files = ModelFiles(source)
+    if not (document := files.document(CONFIG)):
+        raise UserError(f"{files.name} has no {CONFIG}, so it is no model that `transformers` saved.")
+    config = read_config(document, files.name)
+    tokenizer_files = _tokenizer_files(files)
+    codec = HuggingFaceCodec(files.folder, _ends(files), config.vocab_size)
+    weight_files = _weight_files(files)
+    weights = StoredWeights(weight_files, config, files.name)
+    contents = {path.name: content_digest(path) for path in [*tokenizer_files, *weight_files]}
+    return LanguageModel(
+        name=source.name if isinstance(source, Path) else source.rpartition("/")[2],
+        identity=digest(config, sorted(codec.ends), contents),
+        config=config,
+        codec=codec,
+        read_weights=weights.read,
+    )
+
+
+def _ends(files: ModelFiles) -> set[int]:
+    """A chat model often names the end of its turn in only one of these."""
+    given = [files.document(name).get("eos_token_id") for name in (CONFIG, GENERATION)]
+    return {end for ends in given if ends is not None for end in (ends if isinstance(ends, list) else [ends])}
+
+
+def _tokenizer_files(files: ModelFiles) -> list[Path]:
+    paths = files.fetch(TOKENIZER_FILES)
+    # Without a vocabulary, `transformers` would make up an empty tokenizer.
+    if not {path.name for path in paths} & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise UserError(f"{files.name} has no tokenizer.json. Save the model's tokenizer beside it.")
+    if "auto_map" in files.document("tokenizer_config.json"):
+        raise UserError(f"The tokenizer of {files.name} has code of its own (auto_map), which is never run.")
+    return paths
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    shards = sorted(set(files.document(INDEX).get("weight_map", {}).values()))
+    # Of a whole file and an index, `transformers` also reads the first.
+    names = shards if shards and not (files.folder / WEIGHTS).exists() else [WEIGHTS]
+    paths = files.fetch(names)
+    if missing := [name for name in names if files.folder / name not in paths]:
+        advice = "" if shards else f" {PICKLES}"
+        raise UserError(f"{files.name} lacks {', '.join(missing)}.{advice}")
+    return paths

@@ -1,0 +1,88 @@
+"""Reads back what a run has made: its settings, its tokenizer and its final weights."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from scaling.config import digest
+from scaling.data.store import MANIFEST, TOKENIZER
+from scaling.data.tokenizer import Tokenizer
+from scaling.errors import UserError
+from scaling.files import locate, names_in, read_record
+from scaling.model.kernels import Kernels
+from scaling.model.language_model import Arrays, decoder_shapes
+from scaling.train.checkpoints import CONTENTS, load_weights
+from scaling.train.folder import RunFolder
+from scaling.train.run import Recipe
+from scaling.train.step import Steps
+
+
+def run_folder(run: epath.PathLike) -> RunFolder:
+    """The run whose folder is STUDY/runs/NAME."""
+    path = locate(run)
+    folder = RunFolder(path.parent.parent, path.name)
+    if folder.path != path or not folder.config.exists():
+        raise UserError(
+            f"{run} is not the folder of a run that has started. Give STUDY/runs/NAME, "
+            "with a name that `scaling status STUDY` shows as done."
+        )
+    return folder
+
+
+class FinishedRun:
+    def __init__(self, folder: RunFolder) -> None:
+        result = folder.result()
+        if result is None:
+            raise UserError(f"The run {folder.name} has not finished. Wait for its sweep, or run that again.")
+        if result.status != "done":
+            raise UserError(f"The run {folder.name} diverged, so it has no weights: {result.reason}.")
+        if not (folder.weights / CONTENTS).exists():
+            raise UserError(f"The run's weights, {folder.weights}, are gone.")
+        self.folder, self.result, self._record = folder, result, read_record(folder.config)
+        self.recipe = Recipe.model_validate(self._record["recipe"])
+
+    @cached_property
+    def store(self) -> epath.Path:
+        """The folder of its tokens. Two corpora may share a tokenizer, so both digests must match."""
+        data = self.folder.root / "data"
+        for store in (data / name for name in names_in(data)):
+            manifest = read_record(store / MANIFEST) if (store / MANIFEST).exists() else {}
+            if all(manifest.get(key) == self._record[key] for key in ("corpus", "tokenizer")):
+                return store
+        raise UserError(
+            f"None of the token stores in {data} has the corpus and tokenizer of {self.folder.name}."
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.load(self.store / TOKENIZER)
+        if tokenizer.digest() != self._record["tokenizer"]:
+            raise UserError(f"{self.store / TOKENIZER} is not the tokenizer that {self.folder.name} had.")
+        return tokenizer
+
+    @property
+    def task(self) -> dict[str, Any] | None:
+        return read_record(self.store / MANIFEST).get("task")
+
+    @property
+    def identity(self) -> str:
+        """Trained again, a run may come to other bits. Orbax then gives its files other names."""
+        return digest(self.folder.name, read_record(self.folder.weights / CONTENTS))
+
+    def read_weights(self) -> Arrays:
+        """Those of a decoder, and whatever else the objective has."""
+        state = jax.eval_shape(Steps(self.recipe, Kernels()).initialize, np.int32(0))
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        like = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=device)
+            for name, array in (state.weights | state.frozen).items()
+        }
+        if not decoder_shapes(self.recipe.model).keys() <= like.keys():
+            raise UserError(f"The {self.recipe.objective.name} run {self.folder.name} is no decoder.")
+        weights = load_weights(self.folder.weights, like)
+        if missing := sorted(like.keys() - weights.keys()):
+            raise UserError(f"{self.folder.weights} lacks {', '.join(missing)}.")
+        return jax.device_get(weights)
