@@ -16,3 +16,13 @@ def forward_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
     weights = model.depth * block_matrix_weights(model) + model.width * model.vocab_size
     per_pair = 2 * model.depth * model.heads * model.head_dim  # one product scores, and one mixes
     return 2 * (tokens * weights + pairs * per_pair)
+
+
+def reading_flops(model: ModelConfig, tokens: int, after: int = 0) -> int:
+    """Of tokens that are given, behind `after` cached ones. They need no logits."""
+    return writing_flops(model, tokens, after) - 2 * tokens * model.width * model.vocab_size
+
+
+def writing_flops(model: ModelConfig, tokens: int, after: int) -> int:
+    """Of generating `tokens` tokens behind `after` cached ones."""
+    return forward_flops(model, tokens, tokens * after + causal_pairs(tokens))

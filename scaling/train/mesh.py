@@ -1,5 +1,7 @@
 """The devices, and which part of each array lives on each."""
 
+import math
+
 import jax
 import numpy as np
 import psutil
@@ -29,10 +31,12 @@ def this_machine() -> Machine:
 
 
 def make_mesh(layout: Layout, first_device: int = 0) -> Mesh:
-    devices = jax.devices()[first_device:][: layout.devices]
-    grid = arrange(
-        devices, (layout.data, layout.fsdp, layout.tensor), whole=len(devices) == jax.device_count()
-    )
+    return mesh_of((layout.data, layout.fsdp, layout.tensor), first_device)
+
+
+def mesh_of(shape: tuple[int, int, int], first_device: int = 0) -> Mesh:
+    devices = jax.devices()[first_device:][: math.prod(shape)]
+    grid = arrange(devices, shape, whole=len(devices) == jax.device_count())
     return Mesh(grid, ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3)
 
 

@@ -1,0 +1,115 @@
+"""The caches of some prompts and of the samples that continue them."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+from more_itertools import chunked
+
+from scaling.generate.cache import Cache
+from scaling.generate.engine import Engine
+from scaling.generate.passes import Places, Shared
+
+type Tokens = Sequence[int]
+type PerSlot = Int[np.ndarray, " slots"]
+
+SHORTEST_STEM = 32  # a shorter one saves less than attending to it apart costs
+PROMPTS_AHEAD = 3  # a prompt stays until its longest sample ends, by when others have taken most of its slots
+
+
+class Batch:
+    """A slot holds one sample. A prompt is read into a row, less its last token, which is a sample's first.
+
+    Shapes follow from all the `prompts`, so that they are the same whichever of those are then sampled.
+    """
+
+    def __init__(
+        self, engine: Engine, prompts: Sequence[Tokens], each: int, limit: int, together: bool = False
+    ) -> None:
+        """For `each` samples of every prompt, of up to `limit` tokens. `together` gives them all a slot."""
+        self._engine, self._limit = engine, limit
+        stem = os.path.commonprefix([tuple(prompt[:-1]) for prompt in prompts])  # pyright: ignore
+        stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
+        longest = max(map(len, prompts)) - 1 - len(stem)
+
+        wanted = _rounded(each * len(prompts))
+        slots = wanted if together else min(wanted, engine.most_slots(limit, longest))
+        self.slots = slots + -slots % engine.row_ways
+        self.seats_per_prompt = min(_rounded(each), self.slots)
+        busy = math.ceil(self.slots / min(each, self.slots))
+        self.rows = min(_rounded(len(prompts)), self.slots, PROMPTS_AHEAD * busy)
+
+        self._stem_length, self._lengths = np.int32(0), np.zeros(self.rows, np.int32)
+        self._stem = self._prompts = [None] * engine.model.config.depth
+        if stem:
+            self._stem = self._read(engine.blank_caches(1, _rounded(len(stem), 16), False), {0: stem})
+            self._stem_length = np.int32(len(stem))
+        if longest:
+            self._prompts = engine.blank_caches(self.rows, _rounded(longest, 16), False)
+        first_capacity = min(_rounded(limit, 8), 32 if engine.heavy else 512)
+        self._own = engine.blank_caches(self.slots, first_capacity, True)
+
+    def admit(self, prompts: dict[int, Tokens]) -> None:
+        """Reads these prompts into their rows."""
+        rests = {row: prompt[self._stem_length : -1] for row, prompt in prompts.items()}
+        self._lengths = self._lengths.copy()  # a queued program may not have read the old ones yet
+        self._lengths[list(rests)] = list(map(len, rests.values()))
+        if self._prompts[0]:
+            self._prompts = self._read(self._prompts, rests)  # pyright: ignore[reportArgumentType]
+
+    def step[T](
+        self, tokens: PerSlot, seats: PerSlot, steps: PerSlot, pick: Callable[..., T], *extras: PyTree
+    ) -> T:
+        """Each slot takes its token as its own number `steps`. Seat s is at row s // seats_per_prompt."""
+        if steps.max() >= (capacity := self._own[0].keys.shape[2]):
+            more = min(_rounded(capacity + 1), _rounded(self._limit, 8)) - capacity
+            self._own = [_lengthened(cache, more) for cache in self._own]
+        shared = list(map(Shared, self._stem, self._prompts))
+        places = Places(self._stem_length, self._lengths, seats, steps)  # pyright: ignore[reportArgumentType]
+        self._own, picked = self._engine.step(
+            self._own, shared, places, tokens, extras, self.seats_per_prompt, pick
+        )
+        return jax.device_get(picked)
+
+    def keep(self, slots: Int[np.ndarray, " kept"]) -> None:
+        """Slot i goes on with the sample that was in `slots[i]`."""
+        self._own, self.slots = [_taken(cache, slots) for cache in self._own], len(slots)
+
+    def _read(self, caches: list[Cache], texts: dict[int, Tokens]) -> list[Cache]:
+        rows, _, capacity, _ = caches[0].keys.shape
+        at_once = 128 if self._engine.heavy else 1024
+        time = min(capacity, at_once)
+        height = min(rows, at_once // time)
+        for group in chunked(texts.items(), height):
+            longest = max(len(text) for _, text in group)
+            tokens = np.zeros((height, longest + -longest % time), np.int32)
+            targets = np.full(height, rows, np.int32)
+            for index, (row, text) in enumerate(group):
+                tokens[index, : len(text)], targets[index] = text, row
+            for start in range(0, longest, time):
+                chunk = tokens[:, start : start + time]
+                caches = self._engine.read(
+                    caches, self._stem, self._stem_length, chunk, targets, np.int32(start)
+                )
+        return caches
+
+
+def _rounded(count: int, least: int = 1) -> int:
+    """Up to 1, 2, 3, 4, 6, 8, 12...: few shapes are compiled, and at most a third of each is padding."""
+    power = 2 ** math.ceil(math.log2(max(count, least)))
+    return power * 3 // 4 if power * 3 // 4 >= max(count, least) else power
+
+
+@partial(jax.jit, static_argnums=1)
+def _lengthened(cache: Cache, more: int) -> Cache:
+    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, more), (0, 0)]), cache)
+
+
+@jax.jit
+def _taken(cache: Cache, slots: Int[Array, " kept"]) -> Cache:
+    return cache.take(slots)

@@ -1,0 +1,115 @@
+"""A model on its devices, ready to generate."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, traverse_util
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from scaling.accounting.memory import NUMBER_BYTES
+from scaling.accounting.params import count_params
+from scaling.errors import UserError
+from scaling.generate.cache import Cache
+from scaling.generate.passes import Passes, Weights
+from scaling.model.kernels import ROW_AXES
+from scaling.model.language_model import Arrays, LanguageModel
+from scaling.train.mesh import mesh_of, shardings, this_machine
+from scaling.train.trainer import cache_compiled_programs
+
+HEAVY_PARAMS = 3_000_000  # on a CPU, the arithmetic of such a model outweighs dispatching and compiling
+WEIGHTS_SHARE, CACHE_SHARE = 0.5, 0.6  # of a device's memory, and of what the weights leave
+
+_passes = cache(Passes)
+
+
+class Engine:
+    """`mesh` is one that the trainer could use. By default samples are spread over all devices."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        mesh: Mesh | None = None,
+        precision: str | None = None,
+        slots: int | None = None,
+    ) -> None:
+        cache_compiled_programs()
+        machine, config, counts = this_machine(), model.config, count_params(model.config)
+        self.model, self._on_cpu, self._slots = model, machine.platform == "cpu", slots
+        self.precision = precision or ("float32" if self._on_cpu else "bfloat16")
+        weight_bytes = NUMBER_BYTES[self.precision] * counts.params_total
+        if mesh is None:
+            tensor = _tensor_ways(
+                model, weight_bytes / (WEIGHTS_SHARE * machine.memory_bytes), machine.devices
+            )
+            mesh = mesh_of((machine.devices // tensor, 1, tensor))
+        self.mesh, self.row_ways = mesh, mesh.size // mesh.shape["tensor"]
+        self._spare_bytes = CACHE_SHARE * (machine.memory_bytes * mesh.shape["tensor"] - weight_bytes)
+        self.heavy = self._on_cpu and counts.params > HEAVY_PARAMS
+        """Whether padding costs more than a new shape. If so, layers run one by one and batches resize."""
+        self.passes = _passes(config, self.precision)
+        self.weights = self._placed(model.read_weights())
+
+    def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:
+        """How many samples to step at once, if each needs room for so many tokens."""
+        config = self.model.config
+        token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * NUMBER_BYTES[self.precision]
+        slot_bytes = token_bytes * (own_tokens + prompt_tokens * self.row_ways) + 16 * config.vocab_size
+        fitting = 2 ** int(np.log2(max(1, self._spare_bytes / slot_bytes)))
+        return self._slots or (64 if self.heavy and fitting > 64 else min(fitting, 512) * self.row_ways)
+
+    def blank_caches(self, rows: int, capacity: int, split_rows: bool) -> list[Cache]:
+        config = self.model.config
+        shape, place = (rows, config.kv_heads, capacity, config.head_dim), self._cache_sharding(split_rows)
+        return [
+            Cache(*(jnp.zeros(shape, self.precision, device=place) for _ in Cache._fields))
+            for _ in range(config.depth)
+        ]
+
+    def _cache_sharding(self, split_rows: bool) -> NamedSharding:
+        return NamedSharding(self.mesh, P(ROW_AXES if split_rows else None, "tensor"))
+
+    def read(self, *arguments: Any) -> list[Cache]:
+        return self._run(self.passes.read if self.heavy else self.passes.fused_read, *arguments)
+
+    def step(self, *arguments: Any) -> tuple[list[Cache], Any]:
+        return self._run(self.passes.step if self.heavy else self.passes.fused_step, *arguments)
+
+    def _run[T](self, program: Callable[..., T], *arguments: Any) -> T:
+        # Accelerators otherwise round the inputs of a float32 product.
+        with jax.default_matmul_precision("highest" if self.precision == "float32" else None):
+            result = program(self.weights, *arguments)
+        # Simulated devices would deadlock in the collectives of queued programs.
+        return jax.block_until_ready(result) if self._on_cpu and self.mesh.size > 1 else result
+
+    def _placed(self, stored: Arrays) -> Weights:
+        blank = {"/".join(map(str, path)): w for path, w in nnx.to_flat_state(nnx.state(self.passes.blank))}
+        axes = {name: weight.axes for name, weight in blank.items()}
+
+        def place(arrays: Arrays) -> dict[str, Any]:
+            cast = {
+                name: np.asarray(w, self.precision if w.ndim == 2 else "f4") for name, w in arrays.items()
+            }
+            placed = jax.device_put(cast, shardings(cast, axes, self.mesh))
+            return traverse_util.unflatten_dict(placed, sep="/")
+
+        stacked = [name for name in blank if name.startswith("blocks/")]
+        return Weights(
+            place({name: stored[name] for name in blank if name not in stacked}),
+            [
+                place({name: stored[name][layer] for name in stacked})["blocks"]
+                for layer in range(self.model.config.depth)
+            ],
+        )
+
+
+def _tensor_ways(model: LanguageModel, needed: float, devices: int) -> int:
+    """The fewest devices that hold the weights between them with room to spare, or else the most."""
+    ways = [n for n in range(1, devices + 1) if model.config.kv_heads % n == 0]
+    if needed * WEIGHTS_SHARE > ways[-1]:
+        raise UserError(f"The weights of {model.name} do not fit in the memory of {ways[-1]} device(s).")
+    return next((n for n in ways if n >= needed), ways[-1])

@@ -1,0 +1,67 @@
+"""What is asked of a sampler, what it gives back, and when a sample is over."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+from pydantic import Field
+
+from scaling.config import Count
+from scaling.errors import UserError
+from scaling.generate.choice import Choice
+from scaling.model.language_model import LanguageModel
+from scaling.train.run import Seed
+
+
+class Sampling(Choice):
+    max_tokens: Count = 256
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    seed: Seed = 0
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    numbers: Sequence[int]  # of the samples to draw; with the seed and the prompt, a number decides a sample
+
+
+class Sample(NamedTuple):
+    text: str  # without the end token, and cut before a stop string
+    tokens: list[int]  # all that were generated, those too
+    logprobs: list[float]
+    ending: Literal["end", "stop", "limit"]
+
+
+class Endings:
+    def __init__(self, model: LanguageModel, sampling: Sampling) -> None:
+        self._model, self._sampling = model, sampling
+        self._may_end: dict[int, bool] = dict.fromkeys(model.codec.ends, True)
+        # A token that holds only part of a character decodes to the replacement character.
+        self._last_letters = {text[-1] if text[-1].isascii() else "\ufffd" for text in sampling.stop}
+        self._last_letters |= {text[-1] for text in sampling.stop}
+
+    def limit(self, prompt: Sequence[int]) -> int:
+        """The most tokens that may follow. A model knows nothing of positions past its context."""
+        context = self._model.config.context
+        if not 0 < len(prompt) <= context:
+            raise UserError(
+                f"A prompt has {len(prompt):,} tokens, and {self._model.name} takes 1 to {context:,}."
+            )
+        return min(self._sampling.max_tokens, context - len(prompt) + 1)
+
+    def may_end(self, tokens: Int[np.ndarray, " slots"]) -> Bool[np.ndarray, " slots"]:
+        """A quick test of the newest tokens, which spares most samples their decoding at most steps."""
+        distinct, places = np.unique(tokens, return_inverse=True)
+        for token in set(distinct.tolist()) - self._may_end.keys():
+            text = self._model.codec.decode_more([token]) if self._last_letters else ""
+            self._may_end[token] = not self._last_letters.isdisjoint(text)
+        return np.array([self._may_end[token] for token in distinct.tolist()])[places]
+
+    def finished(self, tokens: list[int], logprobs: list[float], limit: int) -> Sample | None:
+        ended = tokens[-1] in self._model.codec.ends
+        text = self._model.codec.decode_more(tokens[:-1] if ended else tokens)
+        if stops := [text.index(stop) for stop in self._sampling.stop if stop in text]:
+            return Sample(text[: min(stops)], tokens, logprobs, "stop")
+        if ended or len(tokens) >= limit:
+            return Sample(text, tokens, logprobs, "end" if ended else "limit")
+        return None
