@@ -51,7 +51,8 @@ def _read_passages(path: Path, text_field: str) -> Iterator[str]:
         yield as_text("".join(passage), str(path))
 
 
-def _read_jsonl(path: Path, text_field: str) -> Iterator[str]:
+def read_records(path: Path, typical_field: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of a JSONL file, each with the number of its line."""
     for number, line in enumerate(_read_lines(path), start=1):
         if line.isspace():
             continue
@@ -62,7 +63,13 @@ def _read_jsonl(path: Path, text_field: str) -> Iterator[str]:
             reason = getattr(error, "msg", error)
             raise UserError(f"{place} is not JSON ({reason}). Each line must hold one object.") from error
         if not isinstance(record, dict):
-            raise UserError(f'{place} is not an object such as {{"{text_field}": "..."}}.')
+            raise UserError(f'{place} is not an object such as {{"{typical_field}": "..."}}.')
+        yield number, record
+
+
+def _read_jsonl(path: Path, text_field: str) -> Iterator[str]:
+    for number, record in read_records(path, text_field):
+        place = f"{path}, line {number}"
         require_field(text_field, list(record), place)
         yield as_text(record[text_field], place)
 

@@ -54,29 +54,46 @@ RECORD_READERS = {
 }
 
 
-def tfds_shards(corpus: CorpusConfig) -> list[Shard]:
-    name = corpus.source.removeprefix(TFDS_PREFIX).strip()
-    try:
-        info: Any = read_only_builder.builder_from_files(name, data_dir=corpus.data_dir).info
-        instructions = info.splits[corpus.split].file_instructions
-    except registered.DatasetNotFoundError as error:
-        raise MissingDataSet(
-            f"The TFDS data set '{name}' is not prepared in {corpus.data_dir or 'the default TFDS folder'}. "
-            "Build it with TFDS, or set corpus.data_dir to the folder that holds it."
-        ) from error
-    except (KeyError, ValueError, AssertionError) as error:
-        raise UserError(f"Cannot open split '{corpus.split}' of {corpus.source}: {error}") from error
-    require_field(corpus.text_field, list(info.features), corpus.source)
-    file_format = info.file_format.value if info.file_format else "tfrecord"  # old data sets name none
-    if file_format not in RECORD_READERS:
-        raise UserError(f"{corpus.source} is stored as {file_format}. Use one of {list(RECORD_READERS)}.")
+class Split:
+    """One split of a data set. `folder_setting` is what the user calls `data_dir`."""
 
-    def read(path: Path, skip: int, take: int) -> Iterator[str]:
+    def __init__(self, source: str, split: str, data_dir: str | None, folder_setting: str) -> None:
+        name = source.removeprefix(TFDS_PREFIX).strip()
+        try:
+            info: Any = read_only_builder.builder_from_files(name, data_dir=data_dir).info
+            self.parts = info.splits[split].file_instructions
+        except registered.DatasetNotFoundError as error:
+            raise MissingDataSet(
+                f"The TFDS data set '{name}' is not prepared in {data_dir or 'the default TFDS folder'}. "
+                f"Build it with TFDS, or set {folder_setting} to the folder that holds it."
+            ) from error
+        except (KeyError, ValueError, AssertionError) as error:
+            raise UserError(f"Cannot open split '{split}' of {source}: {error}") from error
+        file_format = info.file_format.value if info.file_format else "tfrecord"  # old data sets name none
+        if file_format not in RECORD_READERS:
+            raise UserError(f"{source} is stored as {file_format}. Use one of {list(RECORD_READERS)}.")
+        self.features = info.features
+        self._read_records = RECORD_READERS[file_format]
+
+    def read(self, path: Path, skip: int, take: int) -> Iterator[dict[str, Any]]:
         count = 0
-        for count, record in enumerate(islice(RECORD_READERS[file_format](path), skip, skip + take), start=1):
-            example = info.features.deserialize_example_np(record)
-            yield as_text(example[corpus.text_field], f"{path}, record {skip + count}")
+        for record in islice(self._read_records(path), skip, skip + take):
+            count += 1
+            yield self.features.deserialize_example_np(record)
         if count < take:
             raise UserError(f"{path} is cut short: it gave {count} of {take} records.")
 
-    return [Shard(Path(i.filename), partial(read, skip=i.skip, take=i.take)) for i in instructions]
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for part in self.parts:
+            yield from self.read(Path(part.filename), part.skip, part.take)
+
+
+def tfds_shards(corpus: CorpusConfig) -> list[Shard]:
+    split = Split(corpus.source, corpus.split, corpus.data_dir, "corpus.data_dir")
+    require_field(corpus.text_field, list(split.features), corpus.source)
+
+    def read(path: Path, skip: int, take: int) -> Iterator[str]:
+        for number, example in enumerate(split.read(path, skip, take), start=skip + 1):
+            yield as_text(example[corpus.text_field], f"{path}, record {number}")
+
+    return [Shard(Path(i.filename), partial(read, skip=i.skip, take=i.take)) for i in split.parts]
