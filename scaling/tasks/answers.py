@@ -24,7 +24,7 @@ STATEMENT = re.compile(
     r"|(?:\bthe )?(?:final |correct )?\banswer(?: to (?:the|this|your) \w+)? is\b"
     r"|\bfinal answer\**:"
     # These two also open a chain or a Markdown section, so they count only before something short.
-    r"|\banswer\**:(?=\**(?: +[^\s=]+){1,2} *$)"
+    r"|\banswer\**:(?=\** +[^\s=]+(?: [a-z]+[.*]*)? *$)"
     r"|####(?= *[-$]*[\d,./]*\d(?:%| \w+)?\.? *$)",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -99,7 +99,7 @@ def _own_part(reply: str, question: str) -> str:
     asked = _words(question)
     for section in sections:
         heard = _words(re.split(r"\n\W*(?:Answer|A|Solution)\W*:", section)[0])
-        if heard == asked:
+        if heard == asked and (statements(section) or not statements(opening)):
             return section.strip().split("\n", question.count("\n") + 1)[-1] if "\n" in section else ""
     if not sections or statements(opening) or NUMBER.search(opening):
         return opening
@@ -122,7 +122,7 @@ def _first_clause(text: str) -> str:
 
 def _stated_number(stated: str) -> str:
     """The number in "9 * 2 = 18", "18 eggs in 2 days" or "that she makes $18"."""
-    text = _plain(stated.rpartition("=")[2])
+    text = _plain(LATEX_UNIT.sub("", stated.rpartition("=")[2]))
     if re.search(r"\d.* or -?\d", text):
         return normalise(text)  # two guesses are not an answer
     if (number := NUMBER.match(text)) and WORDS_FOLLOW.match(text, number.end()):
@@ -159,8 +159,17 @@ SMALL_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", 
 UNIT = re.compile(
     r"(?:[%°€£]|[ckm]m|[km]g|ml|mph)?(?: (?!(?:pi|[ap]m|[AP]M)\b)[^\W\d]{2,})*(?:/[a-z]+|(?<=[mt])\^[23])?"
 )
-WORDS_FOLLOW = re.compile(r"%?,? (?!pi\b)[^\W\d]{2}| \(.*\)$| [gmhsL]$| [ap]\.m|/[a-z]{2}")
+LATEX_UNIT = re.compile(
+    r"(?<=[\d}]) *\\(?:text|mbox)\{ (?!thousand|[mb]illion|[ap]m)[a-z ]+\}(?:\^[23])?[$.]*$"
+)
+WORDS_FOLLOW = re.compile(
+    r"%?,? (?!pi\b|sqrt|times|plus|minus)[^\W\d]{2}| \(.*\)$| [gmhsL]$| [ap]\.m|/[a-z]{2}"
+)
 WORD = re.compile(r"(?<![\\{a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{4,}")
+# Working out "123 * 456" is the model's job: it would score by repeating the question.
+UNFINISHED = re.compile(
+    r"[-\d.,( ]*[\d)] *(?:[-+*]|\\times|\\cdot|\\div)(?:[-+*/\d.,() ]|\\times|\\cdot|\\div)+"
+)
 MATH = re.compile(r"[\d\\^=<>]|\b[a-z] ?[-+/] ?[a-z]\b|^-")
 LABEL = re.compile(
     r"\d:\d\d|\d-\d\d?-\d|\d/\d\d?/\d|(?i:\d ?[ap]m\b)|^(?:[A-Za-z]+\d+)+[A-Za-z]*$"
@@ -172,12 +181,11 @@ def normalise(answer: str) -> str:
     """One spelling for equal answers: an integer or a reduced fraction, a formula, or lower-case words."""
     if len(answer) > LONGEST_ANSWER:
         return ""
-    text = _plain(answer)
+    text = _plain(LATEX_UNIT.sub("", answer))
     if (number := NUMBER.match(text)) and UNIT.fullmatch(text, number.end()):
         return _spell_number(number)
-    formula = _plain(re.sub(r"(?<=[\d}])\s*\\text\{ [a-z ]+\}[$.]*$", "", answer))  # without its unit
-    if MATH.search(formula) and not (WORD.search(formula) or LABEL.search(formula)):
-        return _spell_formula(formula) or formula.replace(" ", "")
+    if MATH.search(text) and not (WORD.search(text) or LABEL.search(text)):
+        return ("" if UNFINISHED.fullmatch(text) else _spell_formula(text)) or text.replace(" ", "")
     words = " ".join(re.findall(r"-?\d(?:[\d.]*\d)?|\w+|[+#/<>=^]", text.casefold()))
     words = re.sub(r"^(?:the|an?) (?=[^\W\d]{3})", "", words)
     return str(SMALL_NUMBERS.index(words)) if words in SMALL_NUMBERS else words

@@ -24,6 +24,7 @@ SPELLINGS = {
 }
 REST_OF_QUESTION = ("choices", "options", "context", "passage", "body")
 LONGEST_GOLD = 12  # words; more is a solution, which no reply would ever equal
+LONGEST_DIRECT = 5  # words
 
 LEAD_IN = "The answer is"
 INSTRUCTIONS = {
@@ -100,7 +101,10 @@ class Questions(Task):
         return Verdict(answer, correct=bool(answer) and answer == normalise(problem.answer))
 
     def thought(self, reply: str) -> str:
-        return before_answer(reply) if self.form == "chain" else ""
+        # A direct reply is its answer, unless the model has started on a chain all the same.
+        opening = re.split(r"\n|\. ", reply.strip())[0]
+        is_answer = self.form == "direct" and "=" not in opening and len(opening.split()) <= LONGEST_DIRECT
+        return "" if is_answer else before_answer(reply)
 
     def longest_reply(self) -> int:
         return 512 if self.form == "chain" else 32
@@ -165,7 +169,7 @@ def _as_text(value: Any, place: str) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return ""  # pandas' missing value
     if isinstance(value, int | float):
-        return str(value).lower()
+        return str(value).lower().removesuffix(".0")
     if isinstance(value, str | bytes | None):
         return as_text(value, place).replace("\r\n", "\n").strip()
     raise UserError(f"{place} holds a {type(value).__name__}, not text or a number.")
