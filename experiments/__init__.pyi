@@ -4,7 +4,9 @@ from .launchers.slurm import Slurm
 from .launchers.tpu import TpuPod
 from .monitor import Status, status
 from .planning import Plan, plan
+from .sampling import sample
 from .sweeping import sweep
+from .thinking import think
 from .tuning import Tuning, tune
 
 __all__ = [
@@ -17,7 +19,9 @@ __all__ = [
     "export",
     "launch",
     "plan",
+    "sample",
     "status",
     "sweep",
+    "think",
     "tune",
 ]

@@ -25,6 +25,7 @@ class StudyFolder:
         self.record = self.root / "study.json"
         self.runs_table = self.root / "runs.csv"
         self.curves_table = self.root / "curves.csv"
+        self.samples_table = self.root / "samples.csv"
         self.report = self.root / "report.html"
         self.workers = self.root / ".workers"
         self.data = self.root / "data"

@@ -118,6 +118,22 @@ class Progress:
         yield on_text
         self._bars.remove_task(bar)
 
+    @contextmanager
+    def counting(self, label: str, total: int) -> Iterator[Callable[[], None]]:
+        bar, done, started = self._bars.add_task(label, total=total, note="starting"), 0, time.monotonic()
+        self._doing = label
+
+        def advance() -> None:
+            nonlocal done
+            done += 1
+            self._doing = f"{label}, {done / total:.0%}"
+            self._bars.update(bar, completed=done, note=f"{done / total:.0%}")
+            self._log_now_and_then()
+
+        yield advance
+        self._bars.remove_task(bar)
+        self.say(f"Finished {label} in {clock(time.monotonic() - started)}.")
+
     def expect(self, flops: dict[str, int]) -> None:
         """The FLOPs of each run to come, by its name."""
         self._ahead, self._flops_in_all = dict(flops), sum(flops.values())

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -28,14 +28,23 @@ def _read_count(value: Any, info: ValidationInfo) -> Any:
     return info.context["parse_count"](value) if info.context and isinstance(value, str) else value
 
 
+def _listed(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 type Count = Annotated[int, BeforeValidator(_read_count), Field(gt=0, le=10**18)]
 type CountOrZero = Annotated[int, BeforeValidator(_read_count), Field(ge=0, le=10**18)]
 type Amount = Annotated[float, BeforeValidator(_read_count), Field(gt=0, le=1e40)]
 type Fraction = Annotated[float, Field(gt=0, lt=1)]
+type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    if TYPE_CHECKING:  # pydantic adds it to a frozen model
+
+        def __hash__(self) -> int: ...
 
     @model_validator(mode="before")
     @classmethod

@@ -15,8 +15,10 @@ from experiments.cli.optimal import optimal
 from experiments.cli.plan import plan
 from experiments.cli.predict import predict
 from experiments.cli.report import report
+from experiments.cli.sample import sample
 from experiments.cli.status import status
 from experiments.cli.sweep import sweep
+from experiments.cli.think import think
 from experiments.cli.tune import tune
 from scaling.errors import UserError
 
@@ -45,5 +47,7 @@ main.add_command(report)
 main.add_command(optimal)
 main.add_command(cheapest)
 main.add_command(compare)
+main.add_command(sample)
+main.add_command(think)
 main.add_command(curves)
 main.add_command(tune)

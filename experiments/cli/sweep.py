@@ -1,14 +1,13 @@
 import os
-import signal
 from typing import Any
 
 import click
 
 from analysis.counts import format_count
-from experiments.cli.output import json_option, print_json
+from experiments.cli.output import json_option, print_json, resumable
 from experiments.cli.study_options import set_option, study_argument
 
-INCOMPLETE, INTERRUPTED = 3, 130
+INCOMPLETE = 3
 
 
 @click.command()
@@ -30,19 +29,15 @@ def sweep(
 ) -> None:
     """Train a study, and write runs.csv and report.html. Run it again to resume or to grow it.
 
-    STUDY is a YAML file or a bundled name: demo, isoflop, ladder-10m-1b or tune. The exit status is 3 if
-    a run diverged or a check could not be forecast.
+    STUDY is a YAML file or a bundled name: demo, isoflop, ladder-10m-1b, reasoning or tune. The exit
+    status is 3 if a run diverged or a check could not be forecast.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     part = int(part) if part and part.isdecimal() else part
-    try:
+    with resumable():
         from experiments.sweeping import sweep
         from scaling.train.hosts import is_leader
 
         table = sweep(study, out, overrides, rehearse=rehearse, part=part, distributed=distributed)
-    except KeyboardInterrupt:
-        click.echo("\nStopped, and nothing saved is lost. Run the same command to resume.", err=True)
-        raise SystemExit(INTERRUPTED) from None
     if not is_leader() or part is not None:
         return print_json({"table": os.path.join(out, "runs.csv")}) if as_json else None
     runs: list[dict[Any, Any]] = table.astype(object).where(table.notna(), None).to_dict("records")

@@ -1,7 +1,6 @@
 """The caches of some prompts and of the samples that continue them."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
-from more_itertools import chunked
+from more_itertools import chunked, longest_common_prefix
 
 from scaling.generate.cache import Cache
 from scaling.generate.engine import Engine
@@ -33,7 +32,7 @@ class Batch:
     ) -> None:
         """For `each` samples of every prompt, of up to `limit` tokens. `together` gives them all a slot."""
         self._engine, self._limit = engine, limit
-        stem = os.path.commonprefix([tuple(prompt[:-1]) for prompt in prompts])  # pyright: ignore
+        stem = list(longest_common_prefix(prompt[:-1] for prompt in prompts))
         stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
         longest = max(map(len, prompts)) - 1 - len(stem)
 
@@ -56,7 +55,7 @@ class Batch:
 
     def admit(self, prompts: dict[int, Tokens]) -> None:
         """Reads these prompts into their rows."""
-        rests = {row: prompt[self._stem_length : -1] for row, prompt in prompts.items()}
+        rests = {row: prompt[int(self._stem_length) : -1] for row, prompt in prompts.items()}
         self._lengths = self._lengths.copy()  # a queued program may not have read the old ones yet
         self._lengths[list(rests)] = list(map(len, rests.values()))
         if self._prompts[0]:

@@ -40,7 +40,7 @@ class Engine:
         cache_compiled_programs()
         machine, config, counts = this_machine(), model.config, count_params(model.config)
         self.model, self._on_cpu, self._slots = model, machine.platform == "cpu", slots
-        self.precision = precision or ("float32" if self._on_cpu else "bfloat16")
+        self.precision = precision or machine.default_precision
         weight_bytes = NUMBER_BYTES[self.precision] * counts.params_total
         if mesh is None:
             tensor = _tensor_ways(

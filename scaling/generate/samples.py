@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 from pydantic import Field
 
-from scaling.config import Count
+from scaling.config import Count, Several
 from scaling.errors import UserError
 from scaling.generate.choice import Choice
 from scaling.model.language_model import LanguageModel
@@ -16,7 +16,7 @@ from scaling.train.run import Seed
 
 class Sampling(Choice):
     max_tokens: Count = 256
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop: Several[Annotated[str, Field(min_length=1)]] = ()
     seed: Seed = 0
 
 

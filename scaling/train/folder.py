@@ -49,6 +49,10 @@ class RunFolder(NamedTuple):
     def weights(self) -> epath.Path:
         return self.path / "weights"
 
+    @property
+    def samples(self) -> epath.Path:
+        return self.path / "samples"
+
     def result(self) -> Result | None:
         """None until the run has ended: the result is the last file to be written."""
         path = self.path / "result.json"

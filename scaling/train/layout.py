@@ -46,6 +46,10 @@ class Machine(NamedTuple):
     memory_bytes: float  # what JAX may use on one device
     hosts: int = 1
 
+    @property
+    def default_precision(self) -> str:
+        return "float32" if self.platform == "cpu" else "bfloat16"  # which is slow on CPUs
+
 
 def memory_limit(execution: Execution, machine: Machine) -> float:
     return execution.memory_gb * 1e9 if execution.memory_gb else STEP_SHARE * machine.memory_bytes
