@@ -8,12 +8,15 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from scaling.config import nearest
 from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX
 from scaling.errors import UserError
+from scaling.model.presets import PRESETS
 
 SHORT_FORMS = {
     "corpus": "source",
     "task": "name",
+    "model": "preset",
     "optimizer": "name",
     "objective": "name",
     "hardware": "name",
@@ -47,7 +50,7 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
     """Sections are merged and lists replaced. One of several alternative keys displaces the others."""
     if depth > MAX_NESTING:
         raise UserError(f"A study's sections may be nested {MAX_NESTING} deep.")
-    merged = dict(base)
+    merged, over = dict(base), _with_presets(over)
     for keys in ALTERNATIVES:
         if len(chosen := sorted(key for key in keys if over.get(key) is not None)) > 1:
             raise UserError(f"Give only one of {' and '.join(chosen)}.")
@@ -69,6 +72,20 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
         else:
             merged[key] = _overlay(merged.get(key), value, depth)
     return merged
+
+
+def _with_presets(over: Mapping[str, Any]) -> Document:
+    """A preset stands for its options, and yields to those that are written beside it."""
+    options, rest = {}, dict(over)
+    for key, prefix in [("preset", ""), ("model.preset", "model.")]:
+        if key in rest:
+            if (name := str(rest.pop(key))) not in PRESETS:
+                known = ", ".join(PRESETS)
+                raise UserError(
+                    f"The preset '{name}' is unknown; the nearest of {known} is {nearest(name, PRESETS)}."
+                )
+            options = {prefix + option: value for option, value in PRESETS[name].items()}
+    return options | rest
 
 
 def _overlay(base: Any, over: Any, depth: int) -> Any:

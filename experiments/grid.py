@@ -6,14 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from analysis.counts import format_count
 from experiments.study import Size, Study, Variant
-from scaling.accounting.params import count_params
 from scaling.config import digest
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.data.tokenizer import Tokenizer, symbol_tokenizer
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.model.dial import shape_for
-from scaling.objectives import Replies
+from scaling.objectives import Objective, Replies
 from scaling.tasks import Generated
 from scaling.train.layout import Execution
 from scaling.train.run import Recipe, Run
@@ -53,7 +52,7 @@ class Point(NamedTuple):
 
     @property
     def params(self) -> int:
-        return count_params(self.run.recipe.model).params
+        return self.run.recipe.counts.params
 
     def __str__(self) -> str:
         variant = "" if self.variant == "base" else f"{self.variant}: "
@@ -68,7 +67,7 @@ def describe(point: Point) -> dict[str, Any]:
         "variant": point.variant,
         "role": point.role,
         "seed": recipe.seed,
-        **count_params(recipe.model)._asdict(),
+        **recipe.counts._asdict(),
         "tokens": run.tokens,
         "flops": run.flops,
         "flops_6nd": 6 * point.params * run.tokens,
@@ -141,8 +140,9 @@ def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
         for size in sizes:
             _require_match(size, data.task)
             model = _shape(size, vocab_size, shapes)
+            params = size.objective.count_params(model).params
             for tokens in _budgets(size, model, role):
-                ratio = size.tuned_for if settings.branches else tokens / count_params(model).params
+                ratio = size.tuned_for if settings.branches else tokens / params
                 optimizer, training = size.rules.apply(model, size.optimizer, size.training, ratio)
                 recipe = Recipe(objective=size.objective, model=model, optimizer=optimizer, training=training)
                 steps = max(1, round(tokens / training.batch_tokens))
@@ -169,16 +169,18 @@ def _require_match(size: Size, task: Generated | None) -> None:
 
 
 def _shape(size: Size, vocab_size: int, shapes: Shapes) -> ModelConfig:
-    asked = size.model.replace(vocab_size=vocab_size)
-    key = digest(size.size, asked.model_dump(exclude_unset=True))
+    objective = size.objective
+    asked = objective.adapt(size.model.replace(vocab_size=vocab_size))
+    adds_weights = type(objective).count_params is not Objective.count_params
+    key = digest(size.size, asked.model_dump(exclude_unset=True), *[objective] * adds_weights)
     if key not in shapes:
-        shapes[key] = shape_for(size.size, asked).model_dump()
+        shapes[key] = shape_for(size.size, asked, objective.count_params).model_dump()
     return ModelConfig.model_validate(shapes[key])
 
 
 def _budgets(size: Size, model: ModelConfig, role: Role) -> list[float]:
     """In tokens."""
-    params = count_params(model).params
+    params = size.objective.count_params(model).params
     if size.flops:
         budgets = [flops * model.context / size.objective.flops_per_example(model) for flops in size.flops]
         low, high = size.ratio_range

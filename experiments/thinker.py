@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import batched, product
 from typing import NamedTuple
 
+from scaling.generate.verifier import Verifier
+
 from experiments.progress import Progress
 from experiments.samples_table import Row, SamplesTable
 from experiments.think_settings import Thinking
@@ -16,7 +18,6 @@ from scaling.generate.choice import Choice
 from scaling.generate.engine import Engine
 from scaling.generate.samples import Endings, Sampling
 from scaling.generate.step_search import search_steps
-from scaling.generate.verifier import Verifier
 from scaling.model.language_model import LanguageModel
 from scaling.tasks import Task
 

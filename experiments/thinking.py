@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
+from scaling.generate.verifier import Verifier
 
 from experiments.models import open_models
 from experiments.progress import Progress
@@ -16,7 +17,6 @@ from experiments.thinker import Thinker
 from scaling.data.config import TFDS_PREFIX
 from scaling.errors import UserError
 from scaling.files import in_bucket
-from scaling.generate.verifier import Verifier
 from scaling.model.language_model import LanguageModel
 from scaling.objectives import Verify
 from scaling.tasks import TASKS, Task

@@ -1,6 +1,7 @@
 """FLOPs of matrix products: a multiply and an add are two, and nothing recomputed is counted."""
 
-from scaling.accounting.params import block_matrix_weights
+from scaling.accounting.params import head_matrix_weights
+from scaling.model.blocks import BLOCKS
 from scaling.model.config import ModelConfig
 
 TRAINING_PASSES = 3  # forward, and backward once for the inputs and once for the weights
@@ -11,18 +12,35 @@ def causal_pairs(length: int) -> int:
     return length * (length + 1) // 2
 
 
-def forward_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
+def stack_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
     """One pass over `tokens` tokens, among which `pairs` pairs attend. The input lookup is no product."""
-    weights = model.depth * block_matrix_weights(model) + model.width * model.vocab_size
-    per_pair = 2 * model.depth * model.heads * model.head_dim  # one product scores, and one mixes
-    return 2 * (tokens * weights + pairs * per_pair)
+    block = BLOCKS[model.block].counts(model)
+    return 2 * model.depth * (tokens * block.matrices + pairs * block.per_pair)
+
+
+def head_flops(model: ModelConfig, tokens: int) -> int:
+    return 2 * tokens * head_matrix_weights(model)
+
+
+def forward_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
+    return stack_flops(model, tokens, pairs) + head_flops(model, tokens)
+
+
+def encoder_decoder_flops(model: ModelConfig, source: int, target: int) -> int:
+    """One pass, from so many tokens to so many."""
+    # Keys and values are made from the source, and queries and outputs from the target.
+    projections = model.width * (source * model.kv_heads + target * model.heads)
+    crossing = 4 * model.depth * model.head_dim * (projections + source * target * model.heads)
+    return (
+        stack_flops(model, source, source**2) + forward_flops(model, target, causal_pairs(target)) + crossing
+    )
 
 
 def reading_flops(model: ModelConfig, tokens: int, after: int = 0) -> int:
     """Of tokens that are given, behind `after` cached ones. They need no logits."""
-    return writing_flops(model, tokens, after) - 2 * tokens * model.width * model.vocab_size
+    return stack_flops(model, tokens, tokens * after + causal_pairs(tokens))
 
 
 def writing_flops(model: ModelConfig, tokens: int, after: int) -> int:
     """Of generating `tokens` tokens behind `after` cached ones."""
-    return forward_flops(model, tokens, tokens * after + causal_pairs(tokens))
+    return reading_flops(model, tokens, after) + head_flops(model, tokens)

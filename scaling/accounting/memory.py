@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from scaling.accounting.params import block_matrix_weights, count_params
+from scaling.accounting.params import count_params, layer_matrix_weights
 from scaling.model.config import ModelConfig
 
 FLOAT32 = 4
@@ -35,7 +35,7 @@ def step_bytes(model: ModelConfig, precision: str, layout: Layout) -> int:
 
 def state_bytes(model: ModelConfig, optimizer: str) -> int:
     """Of a checkpoint: each weight and Adam's two moments of it, or Muon's one."""
-    under_muon = model.depth * block_matrix_weights(model) if optimizer == "muon" else 0
+    under_muon = model.depth * layer_matrix_weights(model) if optimizer == "muon" else 0
     return FLOAT32 * (3 * count_params(model).params_total - under_muon)
 
 
@@ -46,7 +46,7 @@ def _weight_bytes(model: ModelConfig, precision: str, layout: Layout) -> int:
     # Weights are gathered and cast for the products, and kept for the backward pass unless it recomputes.
     held_layers = 1 if layout.remat else model.depth
     head = model.width * model.vocab_size
-    gathered = number * (held_layers * block_matrix_weights(model) + head) + FLOAT32 * head
+    gathered = number * (held_layers * layer_matrix_weights(model) + head) + FLOAT32 * head
     return sharded + gathered // layout.tensor
 
 

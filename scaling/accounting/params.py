@@ -1,24 +1,40 @@
 from typing import NamedTuple
 
+from scaling.model.attention import Attention
+from scaling.model.blocks import BLOCKS
 from scaling.model.config import ModelConfig
+from scaling.model.layers import norm_weights
+from scaling.model.positions import RELATIVE_BUCKETS
 
 
 class ParamCounts(NamedTuple):
-    params: int  # the weights that multiply each token: blocks, final norm and output head
-    params_total: int  # every stored weight, so also the input embedding unless it is the head
+    params: int  # the weights that multiply each token: blocks, the stacks' norms and the output head
+    params_total: int  # every stored weight, so also the tables that are only looked up
     params_blocks: int
 
 
-def block_matrix_weights(model: ModelConfig) -> int:
-    """The entries of one block's matrices."""
-    attention = 2 * model.width * model.head_dim * (model.heads + model.kv_heads)
-    return attention + 3 * model.width * model.ffn
+def stacks(model: ModelConfig) -> int:
+    return 2 if model.architecture == "encoder-decoder" else 1
+
+
+def layer_matrix_weights(model: ModelConfig) -> int:
+    """The entries of the matrices at one depth."""
+    crossing = Attention.weights(model)[0] * (stacks(model) - 1)
+    return stacks(model) * BLOCKS[model.block].counts(model).matrices + crossing
+
+
+def head_matrix_weights(model: ModelConfig) -> int:
+    return model.width * (model.vocab_size + model.width * model.head_transform)
 
 
 def count_params(model: ModelConfig) -> ParamCounts:
-    norms = 2 * model.width + (2 * model.head_dim if model.qk_norm else 0)
-    biases = model.head_dim * (model.heads + 2 * model.kv_heads) if model.qkv_bias else 0
-    blocks = model.depth * (block_matrix_weights(model) + norms + biases)
-    table = model.vocab_size * model.width
-    params = blocks + model.width + table
-    return ParamCounts(params, params if model.tie_embeddings else params + table, blocks)
+    norm, sides = norm_weights(model), stacks(model)
+    crossing = (Attention.weights(model)[1] + norm) * (sides - 1)
+    blocks = model.depth * (sides * BLOCKS[model.block].counts(model).weights + crossing)
+    head = head_matrix_weights(model)
+    head += (model.width * model.biases + norm + model.vocab_size) * model.head_transform
+    positions = {"learned": model.context * model.width, "relative": RELATIVE_BUCKETS * model.heads}
+    tables = sides * positions.get(model.positions, 0) + model.segments * model.width
+    tables += model.vocab_size * model.width * (not model.tie_embeddings)
+    params = blocks + sides * norm + head
+    return ParamCounts(params, params + tables, blocks)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import numpy as np
-from jaxtyping import Int, UInt64
+from jaxtyping import Int, UInt32, UInt64
 
 type Words = UInt64[np.ndarray, " n"]
 
@@ -14,6 +14,13 @@ BLOCK = 4096  # positions that are shuffled at once: for a few, NumPy's overhead
 def shuffled(positions: Int[np.ndarray, " n"], length: int, seed: int) -> Int[np.ndarray, " n"]:
     """Which of `length` examples stands at each position of an endless stream, reshuffled every epoch."""
     return np.array([_block(at // BLOCK, length, seed)[at % BLOCK] for at in positions.tolist()], np.int64)
+
+
+def seeds_of(numbers: Int[np.ndarray, " n"], seed: int) -> UInt32[np.ndarray, "n 2"]:
+    """For each number a key of JAX's generator, to which any two keys are unrelated."""
+    words = np.empty((len(numbers), 2), np.uint32)
+    words[:, 0], words[:, 1] = numbers, (numbers >> 32) * 0x9E3779B9 + seed
+    return words
 
 
 @lru_cache(maxsize=64)

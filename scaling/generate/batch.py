@@ -69,7 +69,10 @@ class Batch:
             more = min(_rounded(capacity + 1), _rounded(self._limit, 8)) - capacity
             self._own = [_lengthened(cache, more) for cache in self._own]
         shared = list(map(Shared, self._stem, self._prompts))
-        places = Places(self._stem_length, self._lengths, seats, steps)  # pyright: ignore[reportArgumentType]
+        positions = (
+            self._stem_length + self._lengths.take(seats // self.seats_per_prompt, mode="clip") + steps
+        )
+        places = Places(self._stem_length, self._lengths, seats, steps, positions)  # pyright: ignore[reportArgumentType]
         self._own, picked = self._engine.step(
             self._own, shared, places, tokens, extras, self.seats_per_prompt, pick
         )

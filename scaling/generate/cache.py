@@ -12,9 +12,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Int
 
-from scaling.model.attention_kernels import Keys, Queries
-
-HIDDEN = -1e30  # not infinite, since a part may have nothing to show
+from scaling.model.attention_kernels import HIDDEN, Keys, Queries
 
 
 class Cache(NamedTuple):

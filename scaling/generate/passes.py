@@ -14,12 +14,12 @@ from flax import nnx
 from jaxtyping import Array, Int, PyTree
 
 from scaling.generate.cache import Cache, Part, attend, attend_to_prompts, attend_to_stem, merge
-from scaling.model.attention import Past
+from scaling.model.attention import View
 from scaling.model.attention_kernels import Keys, Queries
 from scaling.model.config import ModelConfig
-from scaling.model.decoder import Decoder
 from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
+from scaling.model.network import Network
 
 
 class Weights(NamedTuple):
@@ -41,6 +41,7 @@ class Places(NamedTuple):
     prompt_lengths: Int[Array, " prompts"]  # past the stem
     seats: Int[Array, " slots"]
     steps: Int[Array, " slots"]
+    positions: Int[Array, " slots"]
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Passes:
     dtype: str
 
     @cached_property
-    def blank(self) -> Decoder:
-        return nnx.eval_shape(lambda: Decoder(self.config, Kernels(self.dtype), nnx.Rngs(0)))
+    def blank(self) -> Network:
+        return nnx.eval_shape(lambda: Network(self.config, Kernels(self.dtype), nnx.Rngs(0)))
 
     def read(
         self,
@@ -65,7 +66,7 @@ class Passes:
         start: Int[Array, ""],
     ) -> list[Cache]:
         """Consumes `caches`, and returns them with `tokens` in these rows, from the place `start` on."""
-        x, written = self._embed(weights.ends, tokens), []
+        x, written = self._embed(weights.ends, tokens, stem_length + start), []
         for layer, cache, stem in zip(weights.layers, caches, stems, strict=True):
             x, cache = self._read_layer(layer, x, cache, stem, stem_length, rows, start)
             written.append(cache)
@@ -83,7 +84,7 @@ class Passes:
         pick: Callable[..., PyTree],
     ) -> tuple[list[Cache], PyTree]:
         """Consumes `own`, and returns it with `tokens`, and `pick(logits, *extras)` of what follows them."""
-        x, written = self._embed(weights.ends, tokens[:, None]), []
+        x, written = self._embed(weights.ends, tokens[:, None], places.positions[:, None]), []
         for layer, cache, common in zip(weights.layers, own, shared, strict=True):
             x, cache = self._step_layer(layer, x, cache, common, places, seats_per_prompt)
             written.append(cache)
@@ -93,15 +94,15 @@ class Passes:
     fused_step = jax.jit(step, static_argnames=("self", "seats_per_prompt", "pick"), donate_argnames="own")
 
     @partial(jax.jit, static_argnums=0)
-    def _embed(self, ends: PyTree, tokens: Int[Array, "rows time"]) -> Hidden:
-        return self._ends(ends).embed(tokens).astype(self.dtype)
+    def _embed(self, ends: PyTree, tokens: Int[Array, "rows time"], first: Int[Array, "*rows"]) -> Hidden:
+        network = self._ends(ends)
+        positions = jnp.minimum(first + jnp.arange(tokens.shape[1]), self.config.context - 1)  # of padding
+        return network.enter(network.embedded(tokens), positions)
 
     @partial(jax.jit, static_argnames=("self", "pick"))
     def _head(self, ends: PyTree, x: Hidden, extras: PyTree, pick: Callable[..., PyTree]) -> PyTree:
         network = self._ends(ends)
-        return pick(
-            jnp.matmul(network.norm(x[:, 0]), network.unembedding, preferred_element_type="f4"), *extras
-        )
+        return pick(network.logits(network.leave(x))[:, 0], *extras)
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
     def _read_layer(
@@ -126,7 +127,7 @@ class Passes:
     def _step_layer(
         self, layer: PyTree, x: Hidden, own: Cache, shared: Shared, places: Places, seats_per_prompt: int
     ) -> tuple[Hidden, Cache]:
-        stem_length, lengths, seats, steps = places
+        stem_length, lengths, seats, steps, positions = places
 
         def look(query: Queries, own: Cache) -> list[Part]:
             parts = [attend(query, own, steps[:, None] + 1)]
@@ -136,7 +137,6 @@ class Passes:
                 parts.append(attend_to_prompts(query, shared.prompts, lengths, seats, seats_per_prompt))
             return parts
 
-        positions = stem_length + lengths.at[seats // seats_per_prompt].get(mode="clip") + steps
         return self._block(layer, x, own, jnp.arange(len(x)), steps[:, None], positions[:, None], look)
 
     def _block(
@@ -155,7 +155,7 @@ class Passes:
             return merge(look(query, cache)).astype(query.dtype)
 
         block = nnx.merge(nnx.graphdef(self.blank.blocks), layer)
-        return block(x, Past(positions, write_and_attend)), cache
+        return block(x, View(positions, write_and_attend)), cache
 
     def _ends(self, weights: PyTree) -> Any:
         without_blocks = nnx.clone(self.blank)

@@ -1,48 +1,76 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from scaling.model.attention_kernels import Keys, Queries
 from scaling.model.config import ModelConfig
+from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
 from scaling.model.layers import linear, rms_norm
-from scaling.model.rotary import rotate
+from scaling.model.positions import rotate
+
+type Attend = Callable[[Queries, Keys, Keys], Queries]
 
 
-class Past(NamedTuple):
-    """For tokens that continue earlier ones: where they stand, and how to attend to all that came before."""
+class Source(NamedTuple):
+    """An encoder's states, and how to attend to them."""
+
+    states: Float[Array, "rows keys width"]
+    attend: Attend
+
+
+class View(NamedTuple):
+    """Where a block's tokens stand, and what they see: each other under some mask, or a cache."""
 
     positions: Int[Array, "*rows time"]
-    attend: Callable[[Queries, Keys, Keys], Queries]
+    attend: Attend
+    source: Source | None = None
 
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, kernels: Kernels, rngs: nnx.Rngs) -> None:
-        self.config, self.kernels = config, kernels
-        dtype, width = kernels.dtype, ("width", config.width)
+        self.config = config
+        dtype, width, bias = kernels.dtype, ("width", config.width), config.biases or config.qkv_bias
         heads = ("heads", config.heads * config.head_dim)
         kv_heads = ("heads", config.kv_heads * config.head_dim)
-        self.query = linear(width, heads, dtype, rngs, bias=config.qkv_bias)
-        self.key = linear(width, kv_heads, dtype, rngs, bias=config.qkv_bias)
-        self.value = linear(width, kv_heads, dtype, rngs, bias=config.qkv_bias)
-        self.output = linear(heads, width, dtype, rngs, gain=(2 * config.depth) ** -0.5)
+        self.query = linear(width, heads, dtype, rngs, bias=bias)
+        self.key = linear(width, kv_heads, dtype, rngs, bias=bias)
+        self.value = linear(width, kv_heads, dtype, rngs, bias=bias)
+        self.output = linear(heads, width, dtype, rngs, gain=(2 * config.depth) ** -0.5, bias=config.biases)
         if config.qk_norm:
             self.query_norm = rms_norm(("head_dim", config.head_dim), config.norm_epsilon, dtype, rngs)
             self.key_norm = rms_norm(("head_dim", config.head_dim), config.norm_epsilon, dtype, rngs)
 
-    def __call__(
-        self, x: Float[Array, "rows time width"], past: Past | None = None
-    ) -> Float[Array, "rows time width"]:
-        positions, attend = past or Past(jnp.arange(x.shape[1]), self.kernels.attend)
+    def __call__(self, x: Hidden, view: View) -> Hidden:
+        query, key, value = self._project(x, x)
+        if self.config.positions == "rotary":
+            query, key = (rotate(one, view.positions, self.config) for one in (query, key))
+        return self._join(view.attend(query, key, value))
+
+    def across(self, x: Hidden, source: Source) -> Hidden:
+        return self._join(source.attend(*self._project(x, source.states)))
+
+    def _project(self, x: Hidden, seen: Float[Array, "rows keys width"]) -> tuple[Queries, Keys, Keys]:
         query, key, value = (
-            rearrange(project(x), "rows time (heads dim) -> rows time heads dim", dim=self.config.head_dim)
-            for project in (self.query, self.key, self.value)
+            rearrange(one, "rows time (heads dim) -> rows time heads dim", dim=self.config.head_dim)
+            for one in (self.query(x), self.key(seen), self.value(seen))
         )
-        if self.config.qk_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
-        mixed = attend(rotate(query, positions, self.config), rotate(key, positions, self.config), value)
+        return (
+            (self.query_norm(query), self.key_norm(key), value)
+            if self.config.qk_norm
+            else (query, key, value)
+        )
+
+    def _join(self, mixed: Queries) -> Hidden:
         return self.output(rearrange(mixed, "rows time heads dim -> rows time (heads dim)"))
+
+    @staticmethod
+    def weights(config: ModelConfig) -> tuple[int, int]:
+        """In matrices, and in all."""
+        heads, kv_heads = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        matrices = 2 * config.width * (heads + kv_heads)
+        biases = (heads + 2 * kv_heads) * (config.biases or config.qkv_bias) + config.width * config.biases
+        return matrices, matrices + biases + 2 * config.head_dim * config.qk_norm

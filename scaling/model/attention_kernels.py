@@ -1,4 +1,4 @@
-"""Causal attention, once for each kind of device. A run records the name of the one that it used."""
+"""Attention, once for each kind of device. A run records the name of the one that it used."""
 
 import math
 from collections.abc import Callable
@@ -11,32 +11,43 @@ from jaxtyping import Array, Float
 from scaling.model.config import ModelConfig
 
 type Queries = Float[Array, "rows time heads dim"]
-type Keys = Float[Array, "rows time kv_heads dim"]
+type Keys = Float[Array, "rows keys kv_heads dim"]
+type Bias = Float[Array, "#rows #heads #time keys"]
 
 SPLASH_LANES = 128
+HIDDEN = -1e30  # a score that gets no share. It is finite, since a row of padding may hide every key
 
 
-def plain(query: Queries, key: Keys, value: Keys) -> Queries:
-    """The formula as it is written. It holds every score in memory."""
-    _, time, kv_heads, dim = key.shape
+def shares_of(
+    query: Queries, key: Keys, causal: bool, bias: Bias | None = None
+) -> Float[Array, "rows kv_heads group time keys"]:
+    (_, time, heads, dim), (_, keys, kv_heads, _) = query.shape, key.shape
     query = rearrange(query * dim**-0.5, "rows q (kv group) dim -> rows kv group q dim", kv=kv_heads)
     scores = jnp.einsum("bhgqd,bkhd->bhgqk", query, key, preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(jnp.where(jnp.tri(time, dtype=bool), scores, -jnp.inf)).astype(value.dtype)
+    if bias is not None:
+        scores += jnp.broadcast_to(bias, (len(scores), heads, time, keys)).reshape(scores.shape)
+    return jax.nn.softmax(jnp.where(jnp.tri(time, dtype=bool), scores, -jnp.inf) if causal else scores)
+
+
+def plain(query: Queries, key: Keys, value: Keys, causal: bool = True, bias: Bias | None = None) -> Queries:
+    """The formula as it is written. It holds every score in memory, and is the one that takes a bias."""
+    shares = shares_of(query, key, causal, bias).astype(value.dtype)
     mixed = einsum(shares, value, "rows kv group q k, rows k kv dim -> rows kv group q dim")
     return rearrange(mixed, "rows kv group q dim -> rows q (kv group) dim")
 
 
-def cudnn(query: Queries, key: Keys, value: Keys) -> Queries:
-    return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
+def cudnn(query: Queries, key: Keys, value: Keys, causal: bool = True) -> Queries:
+    return jax.nn.dot_product_attention(query, key, value, is_causal=causal, implementation="cudnn")
 
 
-def splash(query: Queries, key: Keys, value: Keys, interpret: bool = False) -> Queries:
+def splash(query: Queries, key: Keys, value: Keys, causal: bool = True, interpret: bool = False) -> Queries:
     from jax.experimental.pallas.ops.tpu import splash_attention  # Pallas is slow to import
 
     _, time, heads, dim = query.shape
     tile = math.gcd(time, 512)
+    mask = (splash_attention.CausalMask if causal else splash_attention.FullMask)((time, time))
     kernel = splash_attention.make_splash_mha_single_device(
-        splash_attention.MultiHeadMask([splash_attention.CausalMask((time, time))] * heads),
+        splash_attention.MultiHeadMask([mask] * heads),
         block_sizes=splash_attention.BlockSizes(
             block_q=tile, block_kv=tile, block_q_dkv=tile, block_kv_dkv=tile, use_fused_bwd_kernel=True
         ),
@@ -47,16 +58,17 @@ def splash(query: Queries, key: Keys, value: Keys, interpret: bool = False) -> Q
     return jnp.swapaxes(jax.vmap(kernel)(*heads_first), 1, 2)  # pyright: ignore[reportArgumentType]
 
 
-ATTENTION_KERNELS: dict[str, Callable[[Queries, Keys, Keys], Queries]] = {
+ATTENTION_KERNELS: dict[str, Callable[..., Queries]] = {
     "plain": plain,
     "cudnn": cudnn,
     "splash": splash,
 }
 
 
-def choose_attention(platform: str, precision: str, model: ModelConfig) -> str:
+def choose_attention(platform: str, precision: str, model: ModelConfig, masked: bool = False) -> str:
     """The fused kernel of a platform ("cuda", "tpu", ...) if it takes this model, else the plain one."""
-    if precision == "bfloat16":
+    biased = masked or model.positions == "relative" or model.architecture == "encoder-decoder"
+    if precision == "bfloat16" and not biased:
         if platform == "cuda" and model.head_dim <= 128 and model.head_dim % 8 == 0:
             return "cudnn"
         if platform == "tpu" and model.context % SPLASH_LANES == 0:

@@ -1,4 +1,8 @@
-from scaling.config import BY_RULE, Amount, Config, Count, later
+from typing import Literal
+
+from scaling.config import BY_RULE, Amount, Config, Count, CountOrZero, later
+
+type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 
 
 class RopeScaling(Config):
@@ -11,19 +15,29 @@ class RopeScaling(Config):
 
 
 class ModelConfig(Config):
-    """A pre-norm decoder with RMSNorm, rotary positions, SwiGLU and no biases."""
+    """By default a pre-norm decoder with RMSNorm, rotary positions, SwiGLU and no biases."""
 
     width: Count = BY_RULE
-    depth: Count = BY_RULE
+    depth: Count = BY_RULE  # an encoder-decoder has so many layers on each side
     heads: Count = BY_RULE
     kv_heads: Count = BY_RULE  # fewer than `heads` gives grouped-query attention
     head_dim: Count = BY_RULE
     ffn: Count = BY_RULE
-    vocab_size: Count = BY_RULE  # always the tokenizer's
+    vocab_size: Count = BY_RULE  # always the tokenizer's, and the objective's own tokens after those
     context: Count = 2048
-    tie_embeddings: bool = False
+
+    architecture: Architecture = later("decoder")  # by default the objective's
+    block: str = later("transformer")
+    norm: Literal["rms", "layer"] = later("rms")
+    norm_position: Literal["before", "after"] = later("before")
+    norm_epsilon: Amount = 1e-6
     qk_norm: bool = True
-    qkv_bias: bool = later(False)  # as in Qwen2
+    activation: Literal["swiglu", "relu", "gelu", "gelu_tanh"] = later("swiglu")
+    biases: bool = later(False)
+    qkv_bias: bool = later(False)  # on those three alone, as in Qwen2
+    positions: Literal["rotary", "learned", "sinusoidal", "relative", "none"] = later("rotary")
     rope_base: Amount = 10_000.0
     rope_scaling: RopeScaling | None = later(None)
-    norm_epsilon: Amount = 1e-6
+    segments: CountOrZero = later(0)  # BERT's token types
+    tie_embeddings: bool = False
+    head_transform: bool = later(False)  # BERT's: one more layer before the head, and a bias on it

@@ -1,12 +1,14 @@
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
-from scaling.model.attention_kernels import ATTENTION_KERNELS, Keys, Queries
+from scaling.model.attention_kernels import ATTENTION_KERNELS, Bias, Keys, Queries, plain
 from scaling.model.head_loss import Head, Hidden, Losses, PerToken, Targets, head_loss
 
 ROW_AXES = ("data", "fsdp")
@@ -24,8 +26,10 @@ class Kernels:
     loss_chunks: int = 1
     mesh: Mesh | None = None
 
-    def attend(self, query: Queries, key: Keys, value: Keys) -> Queries:
-        kernel = ATTENTION_KERNELS[self.attention]
+    def attend(self, query: Queries, key: Keys, value: Keys, causal: bool, bias: Bias | None) -> Queries:
+        if bias is not None:  # `choose_attention` has then named this kernel too
+            return plain(query, key, value, causal, bias)
+        kernel = partial(ATTENTION_KERNELS[self.attention], causal=causal)
         if self.mesh is not None and self.mesh.size > 1:
             # XLA cannot split a fused kernel, so each device is handed its own rows and heads.
             spec = P(ROW_AXES, None, "tensor")
@@ -34,11 +38,12 @@ class Kernels:
 
     def head_loss(self, hidden: Hidden, head: Head, targets: Targets, weights: PerToken) -> Losses:
         """The weighted sum of cross-entropies, and each token's own."""
+        chunks = math.gcd(self.loss_chunks, hidden.shape[1])  # an objective may score only some places
         if self.mesh is None or self.mesh.size == self.mesh.shape["tensor"]:
-            return head_loss(hidden, head, targets, weights, self.loss_chunks)
+            return head_loss(hidden, head, targets, weights, chunks)
 
         def own_rows(*inputs: Array) -> tuple[Float[Array, "1"], PerToken]:
-            total, per_token = head_loss(*inputs, chunks=self.loss_chunks)
+            total, per_token = head_loss(*inputs, chunks=chunks)
             return total[None], per_token
 
         # Left alone, XLA would add up the head's gradient over all devices once for every chunk.

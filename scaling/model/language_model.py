@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Float
 
 from scaling.model.config import ModelConfig
-from scaling.model.decoder import Decoder
 from scaling.model.kernels import Kernels
+from scaling.model.network import Network
 
 type Arrays = dict[str, Float[np.ndarray, "..."]]
 """Weights, keyed like "blocks/ffn/up/kernel"."""
@@ -61,5 +61,5 @@ class LanguageModel:
 
 def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Of the weights that a language model must have."""
-    state = nnx.state(nnx.eval_shape(lambda: Decoder(config, Kernels(), nnx.Rngs(0))))
+    state = nnx.state(nnx.eval_shape(lambda: Network(config, Kernels(), nnx.Rngs(0))))
     return {"/".join(map(str, path)): weight.shape for path, weight in nnx.to_flat_state(state)}

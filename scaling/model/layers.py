@@ -6,8 +6,13 @@ The names are all that a model tells the trainer, which shards a weight and pick
 from flax import nnx
 from jax.typing import DTypeLike
 
-type Axis = str  # "vocab", "width", "heads", "head_dim" or "ffn"
+from scaling.model.config import ModelConfig
+
+type Axis = str  # one of those below, "head_dim" or "classes"
 type Dimension = tuple[Axis, int]
+
+HIDDEN_AXES = {"width", "heads", "ffn"}
+LOOKED_UP_AXES = {"vocab", "place"}
 
 
 def linear(
@@ -35,12 +40,32 @@ def rms_norm(over: Dimension, epsilon: float, dtype: DTypeLike, rngs: nnx.Rngs) 
     return nnx.RMSNorm(over[1], epsilon=epsilon, dtype=dtype, scale_metadata={"axes": over[:1]}, rngs=rngs)
 
 
-def embedding(vocab_size: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+def norm(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    if config.norm == "rms":
+        return rms_norm(("width", config.width), config.norm_epsilon, dtype, rngs)
+    axes = {"axes": ("width",)}
+    return nnx.LayerNorm(
+        config.width,
+        epsilon=config.norm_epsilon,
+        use_bias=config.biases,
+        use_fast_variance=False,  # which cancels to below zero where the mean is large
+        dtype=dtype,
+        scale_metadata=axes,
+        bias_metadata=axes,
+        rngs=rngs,
+    )
+
+
+def norm_weights(config: ModelConfig) -> int:
+    return config.width * (2 if config.norm == "layer" and config.biases else 1)
+
+
+def embedding(entries: Dimension, features: Dimension, rngs: nnx.Rngs) -> nnx.Embed:
     # Looked up in float32: the gradient is a scatter-add, which bfloat16 would round for frequent tokens.
     return nnx.Embed(
-        vocab_size,
-        width,
-        embedding_init=nnx.initializers.normal(width**-0.5),
-        embedding_metadata={"axes": ("vocab", "width")},
+        entries[1],
+        features[1],
+        embedding_init=nnx.initializers.normal(features[1] ** -0.5),
+        embedding_metadata={"axes": (entries[0], features[0])},
         rngs=rngs,
     )

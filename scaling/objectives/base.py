@@ -1,16 +1,20 @@
 """All that the training loop knows about an objective."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from scaling.accounting.params import ParamCounts, count_params
 from scaling.config import Config
 from scaling.data.store import TokenStore
-from scaling.model.config import ModelConfig
+from scaling.errors import UserError
+from scaling.model.config import Architecture, ModelConfig
+from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
+from scaling.model.network import Network, Tokens
 from scaling.train.state import TrainState
 
 type Batch = PyTree
@@ -30,9 +34,34 @@ class Objective(Config):
 
     name: str
 
-    @abstractmethod
+    architecture: ClassVar[Architecture] = "decoder"
+    masks_attention: ClassVar[bool] = False  # by a rule of its own, which the fused kernels do not take
+
+    def adapt(self, model: ModelConfig) -> ModelConfig:
+        """The model as a study gives it, made fit for this objective or refused. The dial comes after.
+
+        An objective adds its own tokens here, after the tokenizer's.
+        """
+        if "architecture" in model.model_fields_set and model.architecture != self.architecture:
+            raise UserError(
+                f"The objective {self.name} trains an architecture of the kind {self.architecture}, and "
+                f"model.architecture is {model.architecture}. Leave that out, or choose another objective."
+            )
+        return model.replace(architecture=self.architecture)
+
     def build(self, model: ModelConfig, kernels: Kernels, rngs: nnx.Rngs) -> nnx.Module:
         """Every network that the loss needs, frozen ones too."""
+        return Network(model, kernels, rngs)
+
+    def count_params(self, model: ModelConfig) -> ParamCounts:
+        """Of all that `build` makes."""
+        return count_params(model)
+
+    def represent(self, network: Any, tokens: Tokens, real: Bool[Array, "rows time"]) -> Hidden:
+        """What the trained network makes of whole texts, for a probe to read. Padding comes last."""
+        if self.architecture == "encoder-decoder":
+            return network.encode(tokens, real).states
+        return network(tokens, real[:, None] if self.architecture == "encoder" else None)
 
     def trainable(self) -> nnx.filterlib.Filter:
         return nnx.Param

@@ -7,9 +7,10 @@ from jaxtyping import Array, Int, PyTree, UInt
 from scaling.data.order import shuffled
 from scaling.data.store import TokenStore
 from scaling.model.config import ModelConfig
-from scaling.model.decoder import Decoder
+from scaling.model.network import Network
 from scaling.objectives.base import Loss, Objective
-from scaling.objectives.causal import Causal, Windows
+from scaling.objectives.causal import Causal
+from scaling.objectives.packed import Windows
 from scaling.train.state import TrainState
 
 
@@ -34,7 +35,7 @@ class Replies(Causal):
         numbers = np.arange(_problems(ends))
         return _rows(store.held_out, ends, numbers, model.context, store.manifest.end_of_text)
 
-    def loss(self, network: Decoder, batch: Windows, state: PyTree) -> Loss:
+    def loss(self, network: Network, batch: Windows, state: PyTree) -> Loss:
         return super().loss(network, batch, state)._replace(metrics={"tokens": tokens_read(batch)})
 
     def scores(self, loss: Loss, store: TokenStore) -> dict[str, float]:

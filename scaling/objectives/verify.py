@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PyTree
 
-from scaling.model.decoder import Decoder
+from scaling.model.network import Network
 from scaling.objectives.base import Loss
-from scaling.objectives.causal import Windows
+from scaling.objectives.packed import Windows
 from scaling.objectives.replies import Replies, tokens_read
 
 
@@ -21,7 +21,7 @@ class Verify(Replies):
 
     name: str = "verify"
 
-    def loss(self, network: Decoder, batch: Windows, state: PyTree) -> Loss:
+    def loss(self, network: Network, batch: Windows, state: PyTree) -> Loss:
         tokens, scored = jnp.asarray(batch.tokens), jnp.asarray(batch.scored, jnp.float32)
         logits = log_odds(network, tokens[:, :-1])
         labels = jax.nn.one_hot(tokens[:, 1:], logits.shape[-1])
@@ -32,7 +32,6 @@ class Verify(Replies):
         return Loss(total, scored.sum(), {"tokens": tokens_read(batch)})
 
 
-def log_odds(network: Decoder, tokens: Int[Array, "rows time"]) -> Float[Array, "rows time vocab"]:
+def log_odds(network: Network, tokens: Int[Array, "rows time"]) -> Float[Array, "rows time vocab"]:
     """For each token that might come next, the log-odds that it is right."""
-    hidden = network(tokens)
-    return jnp.matmul(hidden, network.unembedding.astype(hidden.dtype), preferred_element_type=jnp.float32)
+    return network.logits(network(tokens))

@@ -58,7 +58,7 @@ def memory_limit(execution: Execution, machine: Machine) -> float:
 def fitting_layouts(recipe: Recipe, execution: Execution, machine: Machine) -> list[Layout]:
     """Every layout that should fit in memory, the fastest first."""
     model, precision, limit = recipe.model, recipe.training.precision, memory_limit(execution, machine)
-    attention = choose_attention(machine.platform, precision, model)
+    attention = choose_attention(machine.platform, precision, model, recipe.objective.masks_attention)
     least_chunks = min(LOSS_CHUNKS, model.context, model.vocab_size / SMALL_VOCABULARY)
     chunks = next(n for n in _divisors(model.context) if n >= least_chunks)
     efficient_rows = 1 if machine.platform == "cpu" else EFFICIENT_TOKENS / model.context

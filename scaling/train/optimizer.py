@@ -12,7 +12,7 @@ from optax.contrib._muon import orthogonalize_via_newton_schulz
 from pydantic import AfterValidator, Field
 
 from scaling.config import BY_RULE, Amount, Config, one_of
-from scaling.model.layers import Axis
+from scaling.model.layers import HIDDEN_AXES, LOOKED_UP_AXES, Axis
 
 type Axes = dict[str, tuple[Axis, ...]]
 type Momentum = Annotated[float, Field(ge=0, lt=1)]
@@ -41,7 +41,9 @@ def muon(config: "OptimizerConfig", axes: Axes, precision: str) -> optax.Gradien
         optax.trace(config.muon_momentum, nesterov=True),
         optax.stateless(lambda momenta, _: jax.tree.map(orthogonalize, momenta)),
     )
-    labels = {name: "muon" if len(own) == 2 and "vocab" not in own else "adam" for name, own in axes.items()}
+    labels = {
+        name: "muon" if len(own) == 2 and {*own} <= HIDDEN_AXES else "adam" for name, own in axes.items()
+    }
     return optax.partition({"muon": orthogonal, "adam": adamw(config, axes, precision)}, labels)
 
 
@@ -64,7 +66,7 @@ class OptimizerConfig(Config):
 
 
 def build_optimizer(config: OptimizerConfig, axes: Axes, precision: str) -> optax.GradientTransformation:
-    looked_up = {name: own[:1] == ("vocab",) for name, own in axes.items()}
+    looked_up = {name: not LOOKED_UP_AXES.isdisjoint(own[:1]) for name, own in axes.items()}
     decayed = {name: len(own) == 2 and not looked_up[name] for name, own in axes.items()}
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm),

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
+from scaling.accounting.params import ParamCounts
 from scaling.config import BY_RULE, Config, Count, CountOrZero, digest, one_of
 from scaling.data.store import TokenStore
 from scaling.model.config import ModelConfig
@@ -41,6 +42,10 @@ class Recipe(Config):
     optimizer: OptimizerConfig
     training: TrainingConfig
     seed: Seed = 0
+
+    @property
+    def counts(self) -> ParamCounts:
+        return self.objective.count_params(self.model)
 
     @property
     def rows(self) -> int:

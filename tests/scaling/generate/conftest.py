@@ -7,9 +7,9 @@ from flax import nnx
 
 from scaling.generate.engine import Engine
 from scaling.model.config import ModelConfig
-from scaling.model.decoder import Decoder
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import LanguageModel
+from scaling.model.network import Network
 from scaling.train.mesh import mesh_of
 
 LETTERS = "$abcdef"
@@ -35,7 +35,7 @@ class Letters:
 @pytest.fixture(scope="session")
 def decoder():
     shape = {"width": 16, "depth": 2, "heads": 4, "kv_heads": 2, "head_dim": 8, "ffn": 32, "qkv_bias": True}
-    network = Decoder(ModelConfig(vocab_size=len(LETTERS), context=256, **shape), Kernels(), nnx.Rngs(0))
+    network = Network(ModelConfig(vocab_size=len(LETTERS), context=256, **shape), Kernels(), nnx.Rngs(0))
     network.head.kernel[...] *= 10  # so that what comes next depends clearly on what came before
     network.blocks.attention.output.kernel[...] *= 4
     return network
@@ -55,5 +55,5 @@ def engine(model, own_cache):
 @pytest.fixture(scope="session")
 def logprobs_after(decoder):
     """By the trainer's pass over the whole text, which has no cache. Row i follows token i."""
-    whole = jax.jit(lambda tokens: jax.nn.log_softmax(decoder(tokens[None])[0] @ decoder.unembedding))
+    whole = jax.jit(lambda tokens: jax.nn.log_softmax(decoder.logits(decoder(tokens[None]))[0]))
     return lambda tokens: np.asarray(whole(np.pad(tokens, (0, 256 - len(tokens)))))[: len(tokens)]

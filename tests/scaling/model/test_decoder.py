@@ -57,7 +57,7 @@ def test_logits_match_an_independent_implementation(make_recipe, options, kernel
     @jax.jit
     def logits(weights, tokens):
         network = steps.network(weights)
-        return network(tokens) @ network.unembedding
+        return network.logits(network(tokens))
 
     expected = [reference_logits(weights, recipe.model, row) for row in tokens]
     np.testing.assert_allclose(logits(weights, tokens), expected, atol=tolerance)

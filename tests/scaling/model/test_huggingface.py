@@ -57,7 +57,7 @@ def test_transformers_gives_the_same_logits(make_recipe, tmp_path, family, optio
     @jax.jit
     def logits(weights):
         network = steps.network(weights)
-        return network(tokens) @ network.unembedding
+        return network.logits(network(tokens))
 
     (tmp_path / "config.json").write_text(json.dumps(huggingface_config(recipe.model, end_of_text=1)))
     save_file(

@@ -43,7 +43,7 @@ def test_unequal_microbatches_give_the_gradient_of_one_batch(recipe, store, trai
 
     def mean_loss(weights):
         network = steps.network(weights)
-        logits = network(batch.tokens[:, :-1]) @ network.unembedding
+        logits = network.logits(network(batch.tokens[:, :-1]))
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch.tokens[:, 1:]).mean(
             where=batch.scored
         )

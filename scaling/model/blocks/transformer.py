@@ -1,0 +1,35 @@
+from functools import partial
+
+from flax import nnx
+
+from scaling.model.attention import Attention, View
+from scaling.model.blocks.base import Block, BlockCounts
+from scaling.model.config import ModelConfig
+from scaling.model.feed_forward import FeedForward
+from scaling.model.head_loss import Hidden
+from scaling.model.kernels import Kernels
+from scaling.model.layers import norm, norm_weights
+
+
+class Transformer(Block):
+    def __init__(self, config: ModelConfig, kernels: Kernels, rngs: nnx.Rngs, crossing: bool) -> None:
+        super().__init__(config, kernels, rngs, crossing)
+        self.attention_norm = norm(config, kernels.dtype, rngs)
+        self.attention = Attention(config, kernels, rngs)
+        if crossing:
+            self.crossing_norm = norm(config, kernels.dtype, rngs)
+            self.crossing = Attention(config, kernels, rngs)
+        self.ffn_norm = norm(config, kernels.dtype, rngs)
+        self.ffn = FeedForward(config, kernels, rngs)
+
+    def __call__(self, x: Hidden, view: View) -> Hidden:
+        x = self.residual(x, self.attention_norm, partial(self.attention, view=view))
+        if view.source:
+            x = self.residual(x, self.crossing_norm, partial(self.crossing.across, source=view.source))
+        return self.residual(x, self.ffn_norm, self.ffn)
+
+    @staticmethod
+    def counts(config: ModelConfig) -> BlockCounts:
+        matrices, weights = map(sum, zip(Attention.weights(config), FeedForward.weights(config), strict=True))
+        per_pair = 2 * config.heads * config.head_dim  # one product scores, and one mixes
+        return BlockCounts(weights + 2 * norm_weights(config), matrices, per_pair)
