@@ -1,11 +1,11 @@
 """What MODEL may be: a run, a study, or a Hugging Face name or folder. docs/models.md has the details."""
 
 import csv
-import dataclasses
 import io
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from etils import epath
@@ -29,7 +29,7 @@ def open_models(model: epath.PathLike) -> list[LanguageModel]:
     """A study gives each of its finished models, and anything else gives one. No weights are loaded yet."""
     path = locate(model)
     if not path.exists():
-        return [_named(open_huggingface(_hub_name(model)))]
+        return [open_huggingface(_hub_name(model))]
     if (study := StudyFolder(path)).record.exists():
         return _study_models(study)
     if path.parent.name == "runs" and (study := StudyFolder(path.parent.parent)).record.exists():
@@ -41,7 +41,7 @@ def open_models(model: epath.PathLike) -> list[LanguageModel]:
         raise UserError(f"The run {model} must lie in STUDY/runs/, since its study holds its tokenizer.")
     if in_bucket(path):
         raise UserError(f"A Hugging Face model must be on a mounted disk, and {model} is not on one.")
-    return [_named(open_huggingface(Path(path)))]
+    return [open_huggingface(Path(path))]
 
 
 def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
@@ -49,7 +49,7 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
     run = FinishedRun(folder)
     recipe, result = run.recipe, run.result
     size = f"{format_count(count_params(recipe.model).params)}/{format_count(result.tokens)}"
-    model = LanguageModel(
+    return LanguageModel(
         name=size if variant == "base" else f"{variant} {size}",
         identity=run.identity,
         config=recipe.model,
@@ -65,7 +65,6 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
         },
         task=run.task,
     )
-    return _named(model)
 
 
 def _hub_name(model: epath.PathLike) -> str:
@@ -85,9 +84,7 @@ def _study_models(study: StudyFolder) -> list[LanguageModel]:
     models = [run_model(RunFolder(study.root, run), variant) for run, variant in _done_runs(study)]
     if not models:
         raise UserError(f"No run of {study.root} is done. `scaling status` shows how far they are.")
-    for detail in ("seed {seed}", "{run}", "({variant})"):
-        models = _told_apart(models, detail)
-    return models
+    return _told_apart(_told_apart(models, "seed {seed}"), "{run}")
 
 
 def _done_runs(study: StudyFolder) -> list[tuple[str, str]]:
@@ -105,11 +102,6 @@ def _told_apart(models: list[LanguageModel], detail: str) -> list[LanguageModel]
     labels = [(model.name, detail.format(**model.training)) for model in models]
     kinds = Counter(name for name, _ in set(labels))
     return [
-        _named(model, label) if kinds[name] > 1 else model
+        replace(model, name=f"{name} {label}") if kinds[name] > 1 else model
         for model, (name, label) in zip(models, labels, strict=True)
     ]
-
-
-def _named(model: LanguageModel, detail: str = "") -> LanguageModel:
-    # A spreadsheet would run a cell that starts with one of these signs.
-    return dataclasses.replace(model, name=f"{model.name} {detail}".lstrip("=+-@ \t\r\n").rstrip())

@@ -83,10 +83,11 @@ def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:
 
 
 def _family(model: ModelConfig) -> str:
-    if model.qk_norm and model.qkv_bias:
-        raise UserError("No Hugging Face architecture of the Llama family has both qk_norm and qkv_bias.")
     if model.qkv_bias:
-        return "Qwen2"
+        raise UserError(
+            "A model with qkv_bias cannot be exported: only Qwen2 has those biases, and `transformers` "
+            "would split its text as Qwen's tokenizer does, not as the run's did."
+        )
     if model.qk_norm:
         return "Qwen3"
     # Llama's config refuses heads that do not divide the width. Mistral without a window is the same network.

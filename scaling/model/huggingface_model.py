@@ -36,12 +36,16 @@ def open_huggingface(source: Path | str) -> LanguageModel:
     weights = StoredWeights(weight_files, config, files.name)
     contents = {path.name: content_digest(path) for path in [*tokenizer_files, *weight_files]}
     return LanguageModel(
-        name=source.name if isinstance(source, Path) else source.rpartition("/")[2],
+        name=_short_name(Path(source)),
         identity=digest(config, sorted(codec.ends), contents),
         config=config,
         codec=codec,
         read_weights=weights.read,
     )
+
+
+def _short_name(source: Path) -> str:
+    return source.name.lstrip("=+-@ \t\r\n") or "model"  # a spreadsheet would take those for a formula
 
 
 def _ends(files: ModelFiles) -> set[int]:
