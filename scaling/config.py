@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -41,10 +41,6 @@ type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    if TYPE_CHECKING:  # pydantic adds it to a frozen model
-
-        def __hash__(self) -> int: ...
 
     @model_validator(mode="before")
     @classmethod

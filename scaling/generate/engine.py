@@ -51,7 +51,7 @@ class Engine:
         self._spare_bytes = CACHE_SHARE * (machine.memory_bytes * mesh.shape["tensor"] - weight_bytes)
         self.heavy = self._on_cpu and counts.params > HEAVY_PARAMS
         """Whether padding costs more than a new shape. If so, layers run one by one and batches resize."""
-        self.passes = _passes(config, self.precision)
+        self.passes = _passes(config, self.precision)  # pyright: ignore[reportArgumentType]
         self.weights = self._placed(model.read_weights())
 
     def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in float32. The pinned texts are those of `transformers`, which CI lacks torch for."""
+"""SmolLM2-135M-Instruct in float32. The pinned text is that of `transformers`; CI has no torch."""
 
 import pytest
 
