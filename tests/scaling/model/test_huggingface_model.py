@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig, RopeScaling
-from scaling.model.decoder import Decoder
+from scaling.model.network import Network
 from scaling.model.huggingface import CONFIG_KEYS, huggingface_config, huggingface_weights
 from scaling.model.huggingface_config import FAMILIES, read_config
 from scaling.model.huggingface_model import open_huggingface
@@ -42,13 +42,13 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def logits(model, tokens):
-    graph, _ = nnx.split(nnx.eval_shape(lambda: Decoder(model.config, Kernels(), nnx.Rngs(0))))
+    graph, _ = nnx.split(nnx.eval_shape(lambda: Network(model.config, Kernels(), nnx.Rngs(0))))
 
     @jax.jit
     def forward(weights):
         state = {tuple(name.split("/")): weight.astype("f4") for name, weight in weights.items()}
         network = nnx.merge(graph, nnx.from_flat_state(state))
-        return network(tokens) @ network.unembedding
+        return network.logits(network(tokens))
 
     return np.asarray(forward(model.read_weights()))
 
