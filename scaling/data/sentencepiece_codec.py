@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scaling.data.huggingface_tokenizer import ModelProto
+from scaling.data.huggingface_tokenizer import UNKNOWN, ModelProto
 from scaling.data.tokenizer import Tokenizer
 from scaling.errors import UserError
 from scaling.model.language_model import Prompt
@@ -19,6 +19,7 @@ class SentencePieceCodec:
         model = ModelProto.FromString(tokenizer.model)
         model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
         self._mid_text = Tokenizer(model.SerializeToString())
+        self._unknown = [piece.type for piece in model.pieces].index(UNKNOWN)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """In training, each document follows the end of the last."""
@@ -26,7 +27,13 @@ class SentencePieceCodec:
             raise UserError(
                 "A model that a sweep trained has no chat template. Give it plain text to continue."
             )
-        return [self._tokenizer.end_of_text, *self._tokenizer.encode(prompt).tolist()]
+        tokens = self._tokenizer.encode(prompt).tolist()
+        if self._unknown in tokens:  # the vocabulary of a generated task has no bytes to fall back on
+            raise UserError(
+                f"The model's vocabulary cannot spell the prompt {prompt[:60]!r}, "
+                f"which it would read as {self.decode_more(tokens)[:60]!r}."
+            )
+        return [self._tokenizer.end_of_text, *tokens]
 
     def encode_more(self, text: str) -> list[int]:
         return self._mid_text.encode(text).tolist()

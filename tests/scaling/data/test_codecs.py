@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from scaling.data.huggingface_codec import HuggingFaceCodec
 from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer
 from scaling.data.sentencepiece_codec import SentencePieceCodec
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizer import Tokenizer, symbol_tokenizer
 from scaling.errors import UserError
 
 TEXTS = ["the", " the", "  two  spaces ", "\n\n#### 1,024", " . , don 't", "é \U0001f600", "a</s>b", ""]
@@ -94,6 +94,13 @@ def test_a_chat_starts_once(folders):
 def test_a_run_s_prompt_starts_as_its_documents_did(store, documents):
     tokens = SentencePieceCodec(store.tokenizer).encode_prompt(documents[0])
     assert tokens == [store.manifest.end_of_text, *store.tokenizer.encode(documents[0])]
+
+
+def test_a_prompt_that_a_task_s_symbols_cannot_spell():
+    codec = SentencePieceCodec(symbol_tokenizer([*"12+="]))
+    assert codec.encode_prompt("1+2=") == [1, 2, 4, 3, 5]
+    with pytest.raises(UserError, match="cannot spell"):
+        codec.encode_prompt("1 plus 2=")
 
 
 def test_a_chat_needs_a_template(store, folders):
