@@ -132,7 +132,8 @@ def _require_comparable_losses(table: Table, groups: dict[str, Runs]) -> None:
             "These variants have different tokenizers, so their losses per token cannot be compared. "
             "Use bits per byte, as in --column loss=bits_per_byte."
         )
-    if differ_in("corpus") and is_study(table):
+    # A sweep, which names its trunks, measures loss on the training corpus. Others may share a test set.
+    if differ_in("corpus") and (is_study(table) or differ_in("trunk")):
         raise AnalysisError("These variants' losses are on different corpora, so they cannot be compared.")
 
 

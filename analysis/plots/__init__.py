@@ -3,11 +3,19 @@
 from analysis.plots.forecasts import plot_backtest, plot_forecast, plot_study
 from analysis.plots.laws import plot_contours, plot_optima, plot_residuals
 from analysis.plots.runs import plot_curves, plot_frontier, plot_isoflop
-from analysis.plots.sampling import plot_advice, plot_joint, plot_methods, plot_models
+from analysis.plots.sampling import (
+    plot_advice,
+    plot_budgets,
+    plot_joint,
+    plot_methods,
+    plot_models,
+    plot_training,
+)
 
 __all__ = [
     "plot_advice",
     "plot_backtest",
+    "plot_budgets",
     "plot_contours",
     "plot_curves",
     "plot_forecast",
@@ -19,4 +27,5 @@ __all__ = [
     "plot_optima",
     "plot_residuals",
     "plot_study",
+    "plot_training",
 ]

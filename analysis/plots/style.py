@@ -80,7 +80,12 @@ def shade_by(ax: Axes, quantity: str, values: Rows) -> Callable[[Array], Array]:
     return lambda at: np.asarray(shades.to_rgba(np.atleast_1d(at)))
 
 
-def add_legend(ax: Axes) -> None:
+def add_legend(ax: Axes, above: bool = False) -> None:
     if ax.get_legend_handles_labels()[0]:
-        for text in ax.legend(edgecolor="none", fontsize="small").get_texts():
+        place = (
+            {"loc": "lower left", "bbox_to_anchor": (-0.1, 1), "ncols": 2, "columnspacing": 1}
+            if above
+            else {}
+        )
+        for text in ax.legend(edgecolor="none", fontsize="small", **place).get_texts():
             text.set_parse_math(False)  # a name with dollar signs is not a formula

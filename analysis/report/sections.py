@@ -48,7 +48,9 @@ class Section:
         figure, svg = Figure(figsize=(4.8, 3.5)), io.BytesIO()
         figure.subplots_adjust(left=0.16, right=0.92, bottom=0.14, top=0.97)
         with self.explaining_failure():
-            plot(figure.add_subplot())
+            if legend := plot(figure.add_subplot()).get_legend():  # one above the axes needs room
+                overshoot = legend.get_window_extent().y1 / figure.bbox.height - 1
+                figure.subplots_adjust(top=0.97 - max(overshoot, 0))
             with matplotlib.rc_context({"svg.hashsalt": "report"}):
                 figure.savefig(
                     svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])

@@ -12,12 +12,13 @@ from analysis.counts import format_count, positive_counts
 from analysis.errors import AnalysisError
 from analysis.sampling.intervals import LEVEL, TAIL
 from analysis.sampling.joint import JointFit
-from analysis.sampling.methods import LABELS
-from analysis.sampling.result import format_accuracy
+from analysis.sampling.methods import LABELS, ORACLES, SCORED
+from analysis.sampling.model_curves import format_accuracy
 from analysis.sampling.samples import Samples
 from analysis.summary import Block, Summarised, format_range, json_safe, records
 
 REACH = 10  # N and D are sought within this factor of the table's, and k among the measured
+NO_PRICE = "Advice needs the cost of a sample: a column tokens or flops."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -84,11 +85,35 @@ def advise(
     return Advice(law, by_k.loc[chosen].reset_index(drop=True), by_k.reset_index(drop=True), intervals, notes)
 
 
+def typical_budget(law: JointFit) -> tuple[float, list[float]]:
+    """What the costliest model took to train, and numbers of queries that cost up to about as much."""
+    models = [law.curves.models[name].samples for name in law.points.model.unique()]
+    costs = [_training_flops(samples) for samples in models]
+    budget, per_query = float(f"{max(costs):.2g}"), models[np.argmax(costs)].price.flops(np.array(1))
+    if not per_query > 0:
+        raise AnalysisError(NO_PRICE)
+    most = 10 ** np.round(np.log10(budget / per_query))
+    return budget, sorted({max(1.0, float(most) / share) for share in (100, 10, 1)})
+
+
+def best_measured(law: JointFit, budget: float, queries: float) -> pd.Series | None:
+    """The best point of the table itself that the budget pays for. It does not rest on the law's form."""
+    points = law.curves.points.loc[law.points.index]
+    training = np.array([_training_flops(law.curves.models[name].samples) for name in points.model])
+    points = points[training + queries * points.flops <= budget]
+    return points.iloc[points.accuracy.to_numpy().argmax()] if len(points) else None
+
+
+def _training_flops(samples: Samples) -> float:
+    training = samples.training
+    return training.flops if training.flops > 0 else 6 * training.params * training.tokens
+
+
 def _affordable(law: JointFit, budget: float, queries: float, cap: float | None) -> tuple[pd.DataFrame, str]:
     """A grid of sizes and ks, each trained on all the tokens that the budget leaves; and how it is costed."""
     models = [law.curves.models[name].samples for name in law.points.model.unique()]
     if not all(samples.price.flops_per_sample > 0 for samples in models):
-        raise AnalysisError("Advice needs the cost of a sample: a column tokens or flops.")
+        raise AnalysisError(NO_PRICE)
     sizes = np.geomspace(law["params"].min() / REACH, law["params"].max() * REACH, 400)
     ks = np.unique(np.geomspace(1, law["k"].max(), 120).round().astype(int))
     params, k = (grid.ravel() for grid in np.meshgrid(sizes, ks))
@@ -104,7 +129,10 @@ def _affordable(law: JointFit, budget: float, queries: float, cap: float | None)
         scaled(lambda samples: samples.training.flops / samples.training.tokens) if counted else 6 * params
     )
     per_prompt = scaled(lambda samples: samples.price.flops_per_prompt)
-    serving = queries * (per_prompt + k * scaled(lambda samples: samples.price.flops_per_sample))
+    per_sample = scaled(lambda samples: samples.price.flops_per_sample)
+    if law.method in SCORED:  # the verifier stays the size it is, and one sample has no need of it
+        per_sample = per_sample + (k > 1) * np.median([samples.price.flops_per_score for samples in models])
+    serving = queries * (per_prompt + k * per_sample)
     training = np.where(serving <= cap, budget, 0) if cap else budget - serving
     plans = pd.DataFrame(
         {
@@ -140,6 +168,8 @@ def _notes_on_limits(law: JointFit, best: pd.Series) -> list[str]:
             notes.append(f"The advised {name} lies {beyond:.2g}x outside the table's{limit}.")
     if best.k == law["k"].max():
         notes.append("The advised k is the largest measured, and more may be better still.")
-    if law.method == "pass":
+    if law.method in ORACLES:
         notes.append("This plan needs an oracle to pick the right sample, and takes it to be free.")
+    if law.method in SCORED:
+        notes.append("A verifier is charged for the samples that it scores, but not for its own training.")
     return notes

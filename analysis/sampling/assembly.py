@@ -8,11 +8,12 @@ import pandas as pd
 from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.sampling.cells import refuse
+from analysis.sampling.headers import role_of
 from analysis.sampling.samples import Price, Samples, Training, changes, run_lengths
 from analysis.tables.headers import words_of
 
 TRAINING = ("params", "train_tokens", "train_flops")
-COSTS = ("tokens", "prompt_tokens", "flops", "prompt_flops")
+COSTS = ("tokens", "prompt_tokens", "flops", "prompt_flops", "score_flops")
 LONGEST_SAMPLE = 1e6  # tokens, on average; more must be training tokens or a total
 
 
@@ -27,6 +28,10 @@ def assemble(
     values = values.dropna(axis="columns", how="all")
     if "answer" in values and (values.answer < 0).all():
         values = values.drop(columns="answer")
+    notes = []
+    if "sound" in values and values.sound.isna().any():
+        values = values.drop(columns="sound")
+        notes.append("Only some chains are marked sound or not, so whole chains have no pass@k.")
     for role, wrong, expectation in _faults(values):
         if wrong.any():
             refuse(cells[headers[role]].loc[wrong.index], wrong, expectation)
@@ -37,9 +42,20 @@ def assemble(
     starts = np.flatnonzero(changes(arrays["problem_id"]))
     rows = run_lengths(starts, len(values))
     # Each problem weighs the same in the price, as it does in the accuracy.
-    means = {role: (np.add.reduceat(arrays[role], starts) / rows).mean() for role in COSTS if role in arrays}
+    means = {
+        role: (np.add.reduceat(arrays[role], starts) / rows).mean()
+        for role in (*COSTS, "cut_off")
+        if role in arrays
+    }
     training = Training(*(arrays[role][0] if role in arrays else np.nan for role in TRAINING))
-    price, notes = _price(means, training.params)
+    price, pricing = _price(means, training.params)
+    notes += pricing
+    sound = arrays["correct"] * arrays["sound"].astype(int) if "sound" in arrays else None
+    choices = (
+        np.where(np.isnan(given := arrays["choices"][starts]), np.inf, given) if "choices" in arrays else None
+    )
+    if role_of(headers.get("correct", "")) == "sound":
+        choices = np.full(len(starts), np.inf)  # an answer can be guessed, but hardly every step
     if "problem_id" not in headers and "correct" in headers:
         notes.append("The table has no problem_id, so all of its samples are taken to answer one problem.")
     return Samples(
@@ -51,6 +67,9 @@ def assemble(
         correct=arrays.get("correct"),
         answer=arrays.get("answer"),
         score=arrays.get("score"),
+        sound=None if sound is None else np.add.reduceat(sound, starts),
+        cut_off=means.get("cut_off", np.nan),
+        choices=choices,
         answers_are_ids=words_of(headers.get("answer", "")).endswith(" id"),
         problem_ids=arrays["problem_id"][starts],
         settings=settings,
@@ -60,7 +79,7 @@ def assemble(
 
 def _faults(values: pd.DataFrame) -> Iterator[tuple[str, pd.Series, str]]:
     """A role, the rows in which it is wrong, and what was expected."""
-    for role in values.columns.intersection(["score", *COSTS, *TRAINING]):
+    for role in values.columns.intersection(["score", "cut_off", *COSTS, *TRAINING]):
         yield role, values[role].isna(), "Fill it in for all of a model's rows, or for none."
     apart = "Remove the repeats, or name the column that tells them apart with --group-by."
     if "n" in values:
@@ -82,9 +101,12 @@ def _price(means: Mapping[str, float], params: float) -> tuple[Price, list[str]]
             f"Samples of {format_count(tokens)} tokens are implausible. 'tokens' is what one sample "
             "generated; if that column holds training tokens, give --column train_tokens=tokens."
         )
+    scoring = means.get("score_flops", 0.0)
     if "flops" in means:
-        return Price(tokens, means["flops"], means.get("prompt_flops", 0.0)), []
+        return Price(tokens, means["flops"], means.get("prompt_flops", 0.0), scoring), []
     prompt = means.get("prompt_flops", 2 * params * means.get("prompt_tokens", 0.0))
-    counted = "the prompt once" if prompt else "no prompt"
-    note = f"FLOPs are taken as 2 x params x tokens, with {counted}, no attention and no verifier."
-    return Price(tokens, 2 * params * tokens, prompt), [note] if np.isfinite(params * tokens) else []
+    note = (
+        f"FLOPs are taken as 2 x params x tokens, with {'the prompt once' if prompt else 'no prompt'}, "
+        f"no attention and {'the' if scoring else 'no'} verifier."
+    )
+    return Price(tokens, 2 * params * tokens, prompt, scoring), [note] if np.isfinite(params * tokens) else []

@@ -84,6 +84,11 @@ def amounts(cells: pd.Series) -> Rows:
     return values
 
 
+def are_amounts(cells: pd.Series) -> bool:
+    values = _parse(cells[cells != ""], "tokens")
+    return bool((np.isfinite(values) & (values >= 0)).all())
+
+
 def whole_numbers(cells: pd.Series) -> Rows:
     doubtful = np.array([bool(_THOUSANDS_OR_FRACTION.fullmatch(cell)) for cell in cells.cat.categories])
     refuse(cells, doubtful[cells.cat.codes], "Write it without the point.")

@@ -11,6 +11,8 @@ from analysis.tables.headers import find_header, words_of
 PATTERNS = {
     "problem_id": r"(problem|task|question|doc|prompt|example|item) ?(id|idx|index)|problem|question|qid",
     "correct": r"(is ?)?correct|passed|solved|exact match",
+    "sound": r"(is )?sound",
+    "cut_off": r"(is )?(cut off|truncated)",
     "n": r"n|(n|num|total) (samples|attempts)|samples|attempts",
     "c": r"c|(n|num) (correct|passed)|successes",
     "model": r"model( name| id)?",
@@ -20,17 +22,24 @@ PATTERNS = {
     "tokens": r"((n|num|generated|completion|output) )?tokens",
     "prompt_tokens": r"(prompt|input) tokens",
     "flops": r"flops",
+    "score_flops": r"(score|verifier) flops",
     "prompt_flops": r"(prompt|prefill) flops",
     "params": r"((n|num) )?(params|parameters)",
     "train_tokens": r"(train|training|pretraining) tokens",
     "train_flops": r"(train|training|pretraining) flops",
+    "choices": r"((n|num) )?choices",
+    "thinking_budget": r"(thinking )?budget",
+    "search_width": r"search width",
 }
+PER_SAMPLE = ("sample", "answer", "score", "sound", "cut_off")
 # Samples that differ in one of these are not draws from one distribution.
 SETTINGS = re.compile(
     r"variant|task|benchmark|dataset|temperature|temp|top [pk]|(num )?(few ?)?shots?"
     r"|(thinking )?budget|(reasoning )?effort|max( new)? tokens|scorer|verifier"
 )
-MODEL_LABELS = ("run", "checkpoint")
+MODEL_LABELS = ("run", "checkpoint", "setup")
+# A model's forced answers and searches may differ from its ordinary samples in these, and still be its own.
+DRAWING = re.compile(r"temperature|temp|top [pk]|max( new)? tokens|scorer|verifier|setup")
 
 
 def role_of(header: str) -> str | None:
@@ -44,6 +53,10 @@ def is_setting(header: str) -> bool:
 
 def tells_models_apart(header: str) -> bool:
     return is_setting(header) or words_of(header) in MODEL_LABELS
+
+
+def is_about_drawing(header: str) -> bool:
+    return bool(DRAWING.fullmatch(words_of(header)))
 
 
 def choose_headers(headers: Sequence[str], picked: Mapping[str, str]) -> dict[str, str]:
@@ -64,7 +77,7 @@ def choose_headers(headers: Sequence[str], picked: Mapping[str, str]) -> dict[st
             chosen[role] = found[0]
 
     if chosen.keys() >= {"n", "c"} and "correct" not in chosen:
-        chosen = {role: name for role, name in chosen.items() if role not in ("sample", "answer", "score")}
+        chosen = {role: name for role, name in chosen.items() if role not in PER_SAMPLE}
     elif "correct" in chosen:
         chosen = {role: name for role, name in chosen.items() if role not in ("n", "c")}
     else:

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from scipy.special import ndtr, stdtrit
 
@@ -39,3 +40,15 @@ def interval(estimate: PerK, resampled: ResamplesPerK, problems: int) -> tuple[P
     unseen = np.where(high - low < 1e-9, 1 - TAIL ** (1 / problems), 0)
     low, high = np.minimum(low, estimate * (1 - unseen)), np.maximum(high, estimate + (1 - estimate) * unseen)
     return low.clip(0, 1), high.clip(0, 1)
+
+
+def paired(differences: pd.Series) -> dict[str, float]:
+    """The mean of each problem's difference in accuracy, and its interval.
+
+    One won and one lost problem join the resampling. Without them, a rare win that happens
+    not to occur would make a method look surely worse.
+    """
+    gain = float(differences.mean())
+    shares = (1 + np.append(differences, [-1, 1])[None]) / 2  # from 0 to 1, as `interval` expects
+    low, high = interval(np.array([(1 + gain) / 2]), resample(shares), len(differences))
+    return {"gain": gain, "low": 2 * low.item() - 1, "high": 2 * high.item() - 1}

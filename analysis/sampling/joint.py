@@ -14,7 +14,7 @@ from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.laws.law import typical
 from analysis.sampling.intervals import LEVEL, TAIL
-from analysis.sampling.methods import LABELS
+from analysis.sampling.methods import LABELS, OWN_ROWS
 from analysis.sampling.result import Curves
 from analysis.summary import Block, Summarised, format_range, json_safe, listing
 from analysis.tables.grid import LINE_HALF_WIDTH, count_distinct
@@ -34,7 +34,9 @@ BOUNDS = {
     "f": (0, 3),
 }
 STARTS, REFITS = 8, 100
+STEP = 1e-7
 LEAST_MODELS = 7  # two more than h has coefficients
+LEAST_ABLE = 3  # models that beat guessing; one or two of many may seem to by luck
 NEAR = 0.15  # on the stabilised scale: 0.35 to 0.65 around a half
 POOR_FIT = 0.05  # root-mean-square error in accuracy
 
@@ -91,7 +93,7 @@ class JointFit(Summarised):
     @property
     def coefficients(self) -> pd.DataFrame:
         """Each one's value, low and high."""
-        fits = pd.DataFrame(self.fits, columns=list(BOUNDS))
+        fits = pd.DataFrame(self.fits.round(10), columns=list(BOUNDS))  # one at its bound is 0, not 1e-17
         fits["A"] *= typical(self["params"]) ** fits.alpha
         fits["B"] *= typical(self["train_tokens"]) ** fits.beta
         return pd.DataFrame(
@@ -143,9 +145,9 @@ class JointFit(Summarised):
 
 def fit_joint(curves: Curves, method: str | None = None) -> JointFit:
     """Fit the measured points of one method: by default the majority vote, or else pass@k."""
-    method = method or ("majority" if "majority" in curves.methods else "pass")
+    method = method or curves.main_method
     points = _points(curves, method)
-    if reason := _why_undetermined(points):
+    if reason := _why_undetermined(points) or _why_only_noise(curves, points):
         raise AnalysisError(f"A joint law needs {reason}.")
     rng, model = np.random.default_rng(0), pd.factorize(points.model)[0]
     even = 1 / np.bincount(model)[model]  # each model weighs the same, however long its curve
@@ -164,6 +166,8 @@ def fit_joint(curves: Curves, method: str | None = None) -> JointFit:
 
 def _points(curves: Curves, method: str) -> pd.DataFrame:
     curves.require(method)
+    if method in OWN_ROWS:
+        raise AnalysisError(f"A joint law is in the number of ordinary samples, which {method!r} is not.")
     points = curves.points[(curves.points.method == method) & ~curves.points.forecast]
     models = [curves.models[name].samples for name in points.model]
     points = points[["model", "k", "accuracy"]].assign(
@@ -199,6 +203,16 @@ def _why_undetermined(points: pd.DataFrame) -> str | None:
     return None if np.ptp(points.accuracy.to_numpy()) > 0 else "accuracies that differ"
 
 
+def _why_only_noise(curves: Curves, points: pd.DataFrame) -> str | None:
+    """The law would fit noise as readily as a trend, and pass@k rises with k even for a guess."""
+    models = [curves.models[name] for name in points.model.unique()]
+    if (able := sum(model.beats_guessing for model in models)) < LEAST_ABLE:
+        return f"at least {LEAST_ABLE} models that measurably beat guessing, and this has {able or 'none'}"
+    if max(model.one_sample.low for model in models) <= min(model.one_sample.high for model in models):
+        return "models whose accuracies differ by more than their noise"
+    return None
+
+
 def _inputs(points: pd.DataFrame) -> tuple[Rows, Rows, Rows]:
     params, tokens, k = points[["params", "train_tokens", "effective_k"]].to_numpy(float).T
     return params / typical(params), tokens / typical(tokens), k
@@ -217,9 +231,15 @@ def _solve(points: pd.DataFrame, weights: Rows, starts: list[Point]) -> Point:
 
     inputs, target, scale = _inputs(points), _stabilised(points.accuracy.to_numpy()), np.sqrt(weights)
 
-    def residuals(point: Point) -> Rows:
+    def residuals(point: Array) -> Array:
         return scale * (_stabilised(_law(point, *inputs)) - target)
 
+    def jacobian(point: Point) -> Array:
+        """Forward differences, all in one evaluation of the law. Its overhead is most of the fit's time."""
+        moved = (point + STEP * np.eye(len(point))).T[..., None]
+        return ((residuals(moved) - residuals(point)) / STEP).T
+
     bounds = tuple(np.transpose(list(BOUNDS.values())))
-    found = [least_squares(residuals, start, bounds=bounds, ftol=1e-6, max_nfev=200) for start in starts]
+    options: dict[str, Any] = {"jac": jacobian, "bounds": bounds, "ftol": 1e-6, "max_nfev": 200}
+    found = [least_squares(residuals, start, **options) for start in starts]
     return min(found, key=lambda result: result.cost).x

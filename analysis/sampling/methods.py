@@ -1,6 +1,7 @@
 """The ways to turn k samples into one result, and which of them a model's columns allow."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,19 +20,25 @@ LABELS = {
     "majority": "majority vote",
     "best_of_n": "best-of-n",
     "weighted": "weighted vote",
+    "pass_sound": "sound pass@k (oracle)",
+    "search": "beam search",
+    "budget": "thinking budget",
 }
+ORACLES = ("pass", "pass_sound")
+SCORED = ("best_of_n", "weighted", "search")  # these pay for the verifier
+OWN_ROWS = ("search", "budget")  # these are measured on rows of their own, not on subsets of k samples
 # The logarithm of a vote's weight, from its score.
 WEIGHTS: dict[str, Callable[[Array], Array]] = {"score": np.log, "exp": np.asarray, "sigmoid": log_expit}
 
 
 def estimators(
-    samples: Samples, weights: str | None, empty_abstains: bool
+    samples: Samples, majority: Vote | None, weights: str | None, empty_abstains: bool
 ) -> tuple[dict[str, Estimator], list[str]]:
     """Each method that applies, and what a reader should know of it."""
     found: dict[str, Estimator] = {"pass": partial(pass_at_k, samples)}
     notes = []
-    if samples.answer is not None:
-        found["majority"] = Vote(samples, None, empty_abstains).accuracy
+    if majority:
+        found["majority"] = majority.accuracy
         notes += _notes_on_answers(samples, empty_abstains)
     if samples.score is not None:
         found["best_of_n"] = partial(best_of_n, samples)
@@ -41,6 +48,8 @@ def estimators(
         if rule:
             with np.errstate(divide="ignore"):
                 found["weighted"] = Vote(samples, WEIGHTS[rule](samples.score), empty_abstains).accuracy
+    if samples.sound is not None:
+        found["pass_sound"] = partial(pass_at_k, replace(samples, c=samples.sound))
     return found, notes
 
 

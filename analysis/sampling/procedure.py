@@ -1,6 +1,7 @@
 """`curves`: accuracy against the number of samples, for each model and each method that a table allows."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -9,18 +10,20 @@ import pandas as pd
 from analysis.arrays import Ks, ProblemsPerK
 from analysis.counts import Counts, positive_counts
 from analysis.errors import AnalysisError
-from analysis.sampling.chance import count_choices
+from analysis.sampling.chance import find_chance
 from analysis.sampling.early_stop import samples_until_decided
 from analysis.sampling.forecast import backtest, forecast_pass, why_no_forecast
 from analysis.sampling.intervals import interval, resample
-from analysis.sampling.methods import estimators
-from analysis.sampling.reader import Reading, read_samples
-from analysis.sampling.result import Curves, ModelCurves
-from analysis.sampling.samples import Samples
+from analysis.sampling.methods import ORACLES, SCORED, estimators
+from analysis.sampling.model_curves import ModelCurves
+from analysis.sampling.reader import Reading, read_draws
+from analysis.sampling.result import Curves
+from analysis.sampling.samples import Draws, Samples
 from analysis.sampling.votes import Vote
 from analysis.summary import listing
 from analysis.tables.files import Table
 
+COLUMNS = ["method", "k", "accuracy", "low", "high", "forecast", "oracle", "tokens", "flops"]
 MOST_K = 1e9
 FEW_PROBLEMS = 20
 TESTED_REACH = 100  # times the samples drawn; public data check forecasts no further
@@ -43,26 +46,54 @@ def curves(
     asked = _parse_ks(k)
     if choices is not None and choices < 2:
         raise AnalysisError(f"Guessing needs at least 2 choices, not {choices}.")
-    models = {}
-    for name, samples in read_samples(table, **reading).items():
-        ks = asked if len(asked) else doubling(samples.most_k)
-        within, beyond = ks[ks <= samples.most_k], ks[ks > samples.most_k]
-        methods, notes = estimators(samples, weights, empty_abstains)
-        parts = [
-            _measure(samples, method, within, methods[method](within)) for method in methods if len(within)
-        ]
-        if early_stop and "majority" in methods and len(within):
-            parts[1]["samples_used"] = samples_until_decided(Vote(samples, None, empty_abstains), within)
-        checks = []
-        if len(beyond) and not why_no_forecast(samples):
-            parts.insert(1, forecast_pass(samples, beyond).assign(method="pass", forecast=True))
-            checks = backtest(samples)
-        notes = samples.notes + notes + _notes_on_reach(samples, beyond, len(methods) > 1)
-        guesses = choices or count_choices(samples, int(ks.max()))
-        models[name] = ModelCurves(samples, _priced(parts, samples), checks, guesses, notes)
+    measure = partial(
+        _model_curves,
+        asked=asked,
+        choices=choices,
+        weights=weights,
+        empty_abstains=empty_abstains,
+        early_stop=early_stop,
+    )
+    models = {name: measure(draws) for name, draws in read_draws(table, **reading).items()}
     if not any(len(model.points) for model in models.values()):
         raise AnalysisError(next(iter(models.values())).notes[-1])
-    return Curves(models, _gather_notes(models))
+    return Curves(models, _gather_notes(models), ks_were_asked=bool(len(asked)))
+
+
+def _model_curves(
+    draws: Draws, asked: Ks, choices: int | None, weights: str | None, empty_abstains: bool, early_stop: bool
+) -> ModelCurves:
+    parts, last, checks, ks = [], {}, [], np.array([1])
+    notes = [note for samples in draws.parts for note in samples.notes]
+    if not _all_equal(samples.problem_ids for samples in draws.parts):
+        notes.append("Budgets and searches were not all run on the same problems as the other samples.")
+
+    if samples := draws.ordinary:
+        ks = asked if len(asked) else doubling(samples.most_k)
+        within, beyond = ks[ks <= samples.most_k], ks[ks > samples.most_k]
+        majority = None if samples.answer is None else Vote(samples, None, empty_abstains)
+        methods, remarks = estimators(samples, majority, weights, empty_abstains)
+        for method, estimate in methods.items() if len(within) else ():
+            by_problem = estimate(within)
+            parts.append(_priced(_measure(method, within, by_problem), samples, within))
+            last[method] = pd.Series(by_problem[-1], samples.problem_ids, copy=True)
+            if method == "majority" and majority and early_stop:
+                parts[-1]["samples_used"] = samples_until_decided(majority, within)
+        if len(beyond) and not why_no_forecast(samples):
+            forecast = forecast_pass(samples, beyond).assign(method="pass", forecast=True)
+            parts.insert(1, _priced(forecast, samples, beyond))
+            checks = backtest(samples)
+        notes += remarks + _notes_on_reach(samples, beyond, len(methods) > 1)
+    for width, searches in draws.searches.items():
+        parts.append(_one_try("search", searches).assign(k=width))
+        last["search"] = searches.one_sample
+    parts += [_one_try("budget", forced).assign(budget=budget) for budget, forced in draws.budgets.items()]
+
+    points = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=COLUMNS)
+    points = points[[*COLUMNS, *points.columns.difference(COLUMNS, sort=False)]]
+    return ModelCurves(
+        draws, points, last, checks, find_chance(draws.parts[0], choices, int(ks.max())), notes
+    )
 
 
 def doubling(most: int) -> Ks:
@@ -76,22 +107,25 @@ def _parse_ks(k: Counts) -> Ks:
     return np.unique(np.array(ks, int))
 
 
-def _measure(samples: Samples, method: str, ks: Ks, by_problem: ProblemsPerK) -> pd.DataFrame:
+def _measure(method: str, ks: Ks, by_problem: ProblemsPerK) -> pd.DataFrame:
     accuracy = by_problem.mean(axis=1)
-    low, high = interval(accuracy, resample(by_problem), len(samples.n))
+    low, high = interval(accuracy, resample(by_problem), by_problem.shape[1])
     return pd.DataFrame(
         {"method": method, "k": ks, "accuracy": accuracy, "low": low, "high": high, "forecast": False}
     )
 
 
-def _priced(parts: list[pd.DataFrame], samples: Samples) -> pd.DataFrame:
-    columns = ["method", "k", "accuracy", "low", "high", "forecast"]
-    points = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=columns)
-    ks = points.k.to_numpy(float)
-    points = points.assign(
-        oracle=points.method == "pass", tokens=samples.price.tokens(ks), flops=samples.price.flops(ks)
+def _priced(points: pd.DataFrame, samples: Samples, ks: Ks) -> pd.DataFrame:
+    method, price = points.method.iloc[0], samples.price
+    return points.assign(
+        oracle=method in ORACLES, tokens=price.tokens(ks), flops=price.flops(ks, scored=method in SCORED)
     )
-    return points[[*columns, *points.columns.difference(columns, sort=False)]]
+
+
+def _one_try(method: str, samples: Samples) -> pd.DataFrame:
+    """The accuracy and the cost of one forced answer, or of one whole search."""
+    once = np.array([1])
+    return _priced(_measure(method, once, samples.one_sample.to_numpy()[None]), samples, once)
 
 
 def _notes_on_reach(samples: Samples, beyond: Ks, has_other_methods: bool) -> list[str]:
@@ -119,6 +153,12 @@ def _gather_notes(models: Mapping[str, ModelCurves]) -> list[str]:
     for note in dict.fromkeys(note for model in models.values() for note in model.notes):
         names = [name for name, model in models.items() if note in model.notes]
         notes.append(note if len(names) == len(models) else f"{listing(names, 4)}: {note}")
+    cut_off = {name: model.cut_off for name, model in models.items() if model.cut_off > 0}
+    if cut_off:
+        shares = [
+            f"{100 * cut_off[name]:.3g}% for {name}" for name in sorted(cut_off, key=lambda n: -cut_off[n])
+        ]
+        notes.append(f"Samples cut off by the token limit count as they were marked: {listing(shares, 4)}.")
     if not _all_equal(model.samples.problem_ids for model in models.values()):
         notes.append("The models were not all given the same problems, so compare them with care.")
     return notes

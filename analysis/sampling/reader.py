@@ -1,26 +1,36 @@
 """Read anyone's table of samples: a row for each sample, or the counts n and c for each problem."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from jaxtyping import Int
 
 from analysis.errors import AnalysisError
 from analysis.sampling import cells as parse
 from analysis.sampling.assembly import TRAINING, assemble
-from analysis.sampling.headers import choose_headers, is_setting, role_of, tells_models_apart
-from analysis.sampling.samples import Samples
-from analysis.summary import listing
+from analysis.sampling.headers import (
+    choose_headers,
+    is_about_drawing,
+    is_setting,
+    role_of,
+    tells_models_apart,
+)
+from analysis.sampling.samples import Draws, Samples
 from analysis.tables.conditions import matching, split_condition
 from analysis.tables.files import Table
 from analysis.tables.headers import find_header, words_of
 from analysis.tables.long_files import read_columns
-from analysis.tables.reader import several
+from analysis.tables.reader import refuse_unknown, several
 from analysis.tables.selection import TOTALS
 
 UNNAMED = "model"
+ORDINARY, FORCED, SEARCHED = range(3)  # the kinds of row
+
+type PerRow = Int[np.ndarray, "rows"]
 
 
 class Reading(TypedDict, total=False):
@@ -28,34 +38,88 @@ class Reading(TypedDict, total=False):
 
     columns: Mapping[str, str]  # {"problem_id": "uid"}
     where: str | Sequence[str]  # ["temperature=0.8"]
-    by: str | Sequence[str]  # more columns that tell models apart
+    by: str | Sequence[str] | None  # more columns that tell models apart
     pool: bool  # take several temperatures, tasks or variants as one
 
 
 def read_samples(table: Table, **reading: Unpack[Reading]) -> dict[str, Samples]:
-    """The samples of each model, in the table's order."""
-    if unknown := reading.keys() - Reading.__annotations__.keys():
-        raise TypeError(f"Unknown options: {listing(unknown)}")
-    conditions, by = several(reading.get("where", ())), several(reading.get("by", ()))
+    """The ordinary samples of each model, in the table's order."""
+    return {name: draws.ordinary for name, draws in read_draws(table, **reading).items() if draws.ordinary}
+
+
+def read_draws(table: Table, **reading: Unpack[Reading]) -> dict[str, Draws]:
+    """Each model's ordinary samples, forced answers and searches."""
+    refuse_unknown(reading, Reading)
+    picked = reading.get("columns", {})
+    conditions, by = several(reading.get("where", ())), several(reading.get("by") or ())
     tested = [split_condition(condition)[0] for condition in conditions]
-    cells, headers = _read_cells(table, reading.get("columns", {}), [*tested, *by])
+    cells, headers = _read_cells(table, picked, [*tested, *by])
+    by = [find_header(name, list(cells.columns)) for name in by]
+    if headers.get("thinking_budget") in by:
+        del headers["thinking_budget"]  # each budget is then a model like any other
     for name, condition in zip(tested, conditions, strict=True):
         column = cells[find_header(name, list(cells.columns))]
         distinct = pd.DataFrame({name: list(column.unique())}, dtype=object)
         cells = cells[column.isin(distinct[name][matching(distinct, condition, {})])]
     values = _parse(cells, headers)
+    kind = _kinds(values, cells, headers)
+    if "score_flops" in values and _score_is_replaced(cells, headers, picked):
+        values["score_flops"] = values.score_flops.where(kind == SEARCHED, 0.0)
 
     spare = [] if reading.get("pool") else [name for name in cells.columns if name not in headers.values()]
     splitting = [
-        *(find_header(name, list(cells.columns)) for name in by),
+        *by,
         *filter(tells_models_apart, spare),
         *(headers[role] for role in TRAINING if role in headers),
     ]
-    models = {}
-    for name, rows in _split(cells, headers.get("model"), splitting):
-        settings = {header: str(cells[header].iloc[rows[0]]) for header in filter(is_setting, spare)}
-        models[name] = assemble(name, settings, values.iloc[rows], cells, headers)
+
+    def gather(name: str, rows: pd.DataFrame) -> Samples:
+        settings = {header: str(cells[header].loc[rows.index[0]]) for header in filter(is_setting, spare)}
+        return assemble(name, settings, rows, cells, headers)
+
+    def gather_each(name: str, rows: pd.DataFrame, role: str) -> dict[Any, Samples]:
+        return {level: gather(name, part) for level, part in rows.groupby(role)} if len(rows) else {}
+
+    models, has_ordinary = {}, (kind == ORDINARY).any()
+    for name, rows in _split(cells, headers.get("model"), splitting, kind):
+        ordinary, forced, searched = (values.iloc[rows[kind[rows] == each]] for each in range(3))
+        # Nothing chooses among these by score, so it may be missing in any of them.
+        unscored = ["score", "sound"]
+        forced = forced.drop(columns=[*unscored, "score_flops"] if has_ordinary else [], errors="ignore")
+        budgets = gather_each(name, forced, "thinking_budget")
+        searches = gather_each(name, searched.drop(columns=unscored, errors="ignore"), "search_width")
+        models[name] = Draws(
+            gather(name, ordinary) if len(ordinary) else None,
+            budgets,
+            {int(width): samples for width, samples in searches.items()},
+        )
+        if budgets and not has_ordinary:
+            models |= _as_models(budgets, headers["thinking_budget"])
     return models
+
+
+def _as_models(budgets: Mapping[float, Samples], header: str) -> dict[str, Draws]:
+    """Where all of a table's samples have a budget, each budget also gets the curves in k, if it has any."""
+    models = {}
+    for budget, samples in budgets.items():
+        if samples.n.max() > 1:
+            name, settings = f"{samples.model}, {header}={budget:.12g}", {header: f"{budget:.12g}"}
+            models[name] = Draws(replace(samples, model=name, settings=samples.settings | settings))
+    return models
+
+
+def _kinds(values: pd.DataFrame, cells: pd.DataFrame, headers: Mapping[str, str]) -> PerRow:
+    forced, searched = values.reindex(columns=["thinking_budget", "search_width"]).notna().to_numpy().T
+    if searched.any():
+        widths = cells[headers["search_width"]]
+        parse.refuse(widths, forced & searched, "A row has a thinking budget or a search width, not both.")
+    return (FORCED * forced + SEARCHED * searched).astype(np.int8)
+
+
+def _score_is_replaced(cells: pd.DataFrame, headers: Mapping[str, str], picked: Mapping[str, str]) -> bool:
+    """score_flops is the cost of the table's own score, and not of another that the user put in its place."""
+    own = [header for header in cells.columns if role_of(header) == "score"]
+    return "score" in picked and "score_flops" not in picked and bool(own) and headers.get("score") not in own
 
 
 def _read_cells(
@@ -79,11 +143,19 @@ def _read_cells(
     named = [find_header(name, list(columns)) for name in named]
     cells = pd.DataFrame()
     for header, column in columns.items():
-        if column is not None and len(column):
-            is_score = header == headers.get("score") and header not in named
+        if column is not None and role_of(header) == "choices" and pa.types.is_nested(column.type):
+            headers = {
+                role: name for role, name in headers.items() if name != header
+            }  # the options themselves
+        elif column is not None and len(column):
+            is_score = wanted(header) == "score" and header not in named
             cells[header] = parse.as_scores(column, header) if is_score else parse.as_text(column, header)
     if (blank := parse.is_empty(cells).all(axis="columns")).all():
         raise AnalysisError("The table has no rows.")
+    # Elsewhere these headers may stand over words: a budget of "high", or the text of each choice.
+    for role in headers.keys() & {"thinking_budget", "choices"} - picked.keys():
+        if not parse.are_amounts(cells[headers[role]]):
+            del headers[role]
     return cells[~blank] if blank.any() else cells, headers
 
 
@@ -105,9 +177,9 @@ def _parse(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
             values[role] = parse.whole_numbers(column).astype(int)
         elif role != "model":
             given = column[~parse.is_empty(column)]
-            whole = role == "tokens" and "correct" in headers  # beside counts it is a mean
-            read = parse.numbers if role == "score" else parse.whole_numbers if whole else parse.amounts
-            values[role] = pd.Series(read(given), given.index)
+            values[role] = pd.Series(_reader(role, "n" in headers)(given), given.index, float)
+    for role in values.columns.intersection(["choices", "search_width"]):
+        parse.refuse(cells[headers[role]], values[role] < 1, "It must be 1 or more.")
     if "n" in values:
         parse.refuse(cells[headers["n"]], values.n < 1, "A problem needs at least one sample.")
         parse.refuse(cells[headers["c"]], values.c > values.n, "That is more than its n.")
@@ -116,16 +188,29 @@ def _parse(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
     return values
 
 
+def _reader(role: str, beside_counts: bool) -> Callable[[pd.Series], np.ndarray]:
+    if role in ("sound", "cut_off"):
+        return parse.verdicts
+    if role == "search_width" or (role == "tokens" and not beside_counts):  # beside counts it is a mean
+        return parse.whole_numbers
+    return parse.numbers if role == "score" else parse.amounts
+
+
 def _split(
-    cells: pd.DataFrame, model: str | None, others: list[str]
-) -> Iterator[tuple[str, Int[np.ndarray, "rows"]]]:
+    cells: pd.DataFrame, model: str | None, others: list[str], kind: PerRow
+) -> Iterator[tuple[str, PerRow]]:
     """Each model's name and the positions of its rows. A column that varies within a model splits it."""
+
+    def refine(group: PerRow, codes: PerRow) -> PerRow:
+        return pd.factorize(group * (int(codes.max()) + 1) + codes)[0]
+
     labels, group = [], np.zeros(len(cells), int)
     for header in dict.fromkeys([model, *others] if model else others):
-        column = cells[header].cat
-        finer = pd.factorize(group * len(column.categories) + column.codes.to_numpy())[0]
-        if finer.max() > group.max() or header == model:
-            labels, group = [*labels, header], finer
+        codes = cells[header].cat.codes.to_numpy()
+        within = refine(group, kind) if is_about_drawing(header) and kind.any() else group
+        finer = refine(within, codes)
+        if finer.max() > within.max() or header == model:
+            labels, group = [*labels, header], finer if within is group else refine(group, codes)
     for rows in np.split(np.argsort(group, kind="stable"), np.bincount(group).cumsum()[:-1]):
         first = cells.iloc[rows[0]]
         if model and not first[model] and group.any():

@@ -1,73 +1,42 @@
 """Sampling curves, as text and as JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
-from analysis.counts import format_count
 from analysis.errors import AnalysisError
-from analysis.sampling.chance import guessing
+from analysis.sampling import findings
+from analysis.sampling.comparisons import against_baseline, against_one_sample
 from analysis.sampling.crossings import crossings
+from analysis.sampling.families import Family, families
 from analysis.sampling.intervals import LEVEL
-from analysis.sampling.methods import LABELS
-from analysis.sampling.samples import Samples
+from analysis.sampling.methods import LABELS, ORACLES
+from analysis.sampling.model_curves import ModelCurves
 from analysis.summary import Block, Summarised, json_safe, listing, records
 
+MOST_SENTENCES = 4  # more families than this are left to the table
+MOST_IN_FULL = 8  # models; more get a row each, not a table
 INTERVALS = f"Intervals are {LEVEL:.0%}, from resampling problems."
 ORACLE = "pass@k needs an oracle: it counts a problem as solved if any sample is right, without saying which."
+SOUND = "Sound pass@k asks that every step be right too, which a lucky guess does not achieve."
+OVERVIEW = (
+    "Each model's curves where they end: at k samples, at the widest search and at the longest budget. "
+    "For whole curves, give --where 'model=NAME', --k or --json."
+)
 FORECASTS = (
     "Points beyond the samples drawn are forecasts, the mean of a power law and a beta-binomial. "
     "They can be far off: go by the interval."
 )
 
 
-@dataclass(frozen=True, eq=False)
-class ModelCurves:
-    samples: Samples
-    points: pd.DataFrame  # method, k, accuracy, low, high, forecast, oracle, tokens, flops
-    backtest: list[dict[str, float]]  # n, k, measured, forecast, error
-    choices: int | None  # of a guess, where guessing matters
-    notes: list[str]
-
-    def heading(self) -> str:
-        n, problems = self.samples.n, len(self.samples.n)
-        each = (
-            " to ".join(f"{count:,}" for count in sorted({n.min(), n.max()}))
-            + " sample"
-            + "s" * int(n.max() > 1)
-        )
-        guess = f" A guess is taken as one of {self.choices} answers." if self.choices else ""
-        return f"{self.samples.model}: {problems:,} problem{'s' * (problems > 1)}, {each} each.{guess}"
-
-    def table(self) -> pd.DataFrame:
-        by_k = self.points.groupby("k").first()
-        table = by_k[["tokens", "flops"]].dropna(axis="columns").map(format_count)
-        for method, points in self.points.set_index("k").groupby("method", sort=False):
-            table[LABELS[str(method)]] = points.apply(format_accuracy, axis="columns")
-        if "samples_used" in by_k:
-            table["vote decided after"] = by_k.samples_used.dropna().map("{:.1f}".format)
-        if self.choices:
-            table["pass@k by chance"] = [f"{guessing(self.choices, 'pass', k):.3f}" for k in by_k.index]
-        if by_k.forecast.any():
-            table[""] = np.where(by_k.forecast, "forecast", "")
-        return table.fillna("").reset_index()
-
-    def backtest_sentences(self) -> list[str]:
-        return [
-            f"Backtest: from {row['n']:,} samples a problem, pass@{row['k']:,} is forecast at "
-            f"{row['forecast']:.3f} on average and measured at {row['measured']:.3f}. "
-            f"A single forecast is off by {row['error']:.3f}."
-            for row in self.backtest
-        ]
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class Curves(Summarised):
     models: dict[str, ModelCurves]
     remarks: list[str]
+    ks_were_asked: bool = False
 
     @cached_property
     def points(self) -> pd.DataFrame:
@@ -77,11 +46,32 @@ class Curves(Summarised):
 
     @cached_property
     def crossings(self) -> pd.DataFrame:
-        return crossings(self.points, {name: model.samples for name, model in self.models.items()})
+        return crossings(self.points, self.models)
+
+    @cached_property
+    def families(self) -> list[Family]:
+        return families(self.models.values())
+
+    @cached_property
+    def variants(self) -> pd.DataFrame:
+        """Each variant against the baseline, at equal size and training tokens."""
+        return against_baseline(self.models.values())
+
+    @cached_property
+    def gains(self) -> pd.DataFrame:
+        """Each method against one sample."""
+        return against_one_sample(self.families)
 
     @property
     def methods(self) -> list[str]:
         return [method for method in LABELS if (self.points.method == method).any()]
+
+    @property
+    def main_method(self) -> str:
+        return "majority" if "majority" in self.methods else self.methods[0]
+
+    def only(self, names: Iterable[str]) -> Self:
+        return replace(self, models={name: self.models[name] for name in names})
 
     def require(self, method: str) -> None:
         if method not in self.methods:
@@ -89,68 +79,69 @@ class Curves(Summarised):
 
     @property
     def notes(self) -> list[str]:
-        return [ORACLE, INTERVALS, *[FORECASTS] * bool(self.points.forecast.any()), *self.remarks]
+        applies = {
+            ORACLE: "pass" in self.methods,
+            SOUND: "pass_sound" in self.methods,
+            INTERVALS: True,
+            FORECASTS: self.points.forecast.any(),
+        }
+        return [note for note in applies if applies[note]] + self.remarks
 
     def summary(self) -> list[Block]:
-        return [*self.tables(), *self.notes]
+        return [*self.findings(), *self.comparisons(), *self.tables(), *self.overtaking(), *self.notes]
+
+    def findings(self) -> list[str]:
+        sentences = findings.family_sentences(self.families, self.gains)
+        return findings.variant_sentences(self.variants) + (
+            sentences if len(sentences) <= MOST_SENTENCES else []
+        )
+
+    def comparisons(self) -> list[Block]:
+        """One model's gains are all in its sentence."""
+        gains = findings.gain_table(self.gains) if len(self.models) > 1 else []
+        tables = findings.variant_table(self.variants) + gains
+        return [*tables, findings.PAIRED] if tables else []
 
     def tables(self) -> list[Block]:
-        blocks: list[Block] = []
-        for model in self.models.values():
-            blocks += [
-                model.heading(),
-                *([model.table()] if len(model.points) else []),
-                *model.backtest_sentences(),
-            ]
-        return blocks + self._crossings_summary()
+        if len(self.models) <= MOST_IN_FULL or self.ks_were_asked:
+            return [block for model in self.models.values() for block in model.summary()]
+        return [OVERVIEW, pd.DataFrame([model.overview() for model in self.models.values()]).fillna("")]
 
-    def _crossings_summary(self) -> list[Block]:
-        if self.crossings.empty:
-            return []
+    def overtaking(self) -> list[Block]:
+        """The best way to beat each large model: without an oracle, if the table has such methods."""
         found = self.crossings
-        table = {
-            "one sample of": found.large,
-            "scores": found.large_accuracy.map("{:.3f}".format),
-            "beaten by": found.model,
-            "method": found.method.map(LABELS),
-            "k": found.k,
-            "accuracy": found.apply(format_accuracy, axis="columns"),
-            "share of the FLOPs": (found.flops / found.large_flops).map("{:.0%}".format),
-        }
-        return [
-            "Where a smaller model that samples more beats a larger one, at no more cost:",
-            pd.DataFrame(table),
-        ]
+        if len(self.gains):
+            found = found[~found.method.isin(ORACLES)]
+        return findings.crossing_table(found.loc[found.groupby("large", sort=False).accuracy.idxmax()])
 
     def to_dict(self) -> dict[str, Any]:
         models = self.models.items()
         return {
             "curves": records(self.points),
             "level": LEVEL,
-            "models": [
-                {
-                    "model": name,
-                    "problems": len(model.samples.n),
-                    "most_k": model.samples.most_k,
-                    "choices": model.choices,
-                }
-                for name, model in models
-            ],
+            "models": json_safe(
+                [
+                    {
+                        "model": name,
+                        "problems": len(model.samples.n),
+                        "most_k": model.samples.most_k if model.draws.ordinary else 0,
+                        "choices": model.chance and model.chance.one_in,
+                        "cut_off": model.cut_off,
+                    }
+                    for name, model in models
+                ]
+            ),
             "chance": [
-                {"model": name, "k": int(k), "accuracy": float(guessing(model.choices, "pass", k))}
+                {"model": name, "k": int(k), "accuracy": float(model.chance.accuracy(k))}
                 for name, model in models
-                if model.choices
-                for k in model.points.k.unique()
+                if model.chance
+                for k in model.points.k[model.points.method != "search"].unique()
             ],
             "backtest": json_safe(
                 [{"model": name} | row for name, model in models for row in model.backtest]
             ),
             "crossings": records(self.crossings),
+            "variants": records(self.variants),
+            "gains": records(self.gains),
             "notes": self.notes,
         }
-
-
-def format_accuracy(point: pd.Series) -> str:
-    """With more decimals where three would show little but zeros."""
-    decimals = 3 if point.accuracy == 0 else int(np.clip(1 - np.floor(np.log10(point.accuracy)), 3, 8))
-    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(point.accuracy, point.low, point.high, d=decimals)

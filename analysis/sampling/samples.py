@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from analysis.arrays import Array
@@ -21,12 +22,13 @@ class Price:
     tokens_per_sample: float = np.nan
     flops_per_sample: float = np.nan
     flops_per_prompt: float = 0.0  # paid once, however many samples share it
+    flops_per_score: float = 0.0  # a verifier's, on one sample
 
     def tokens(self, k: Array) -> Array:
         return k * self.tokens_per_sample
 
-    def flops(self, k: Array) -> Array:
-        return self.flops_per_prompt + k * self.flops_per_sample
+    def flops(self, k: Array, scored: bool = False) -> Array:
+        return self.flops_per_prompt + k * (self.flops_per_sample + scored * self.flops_per_score)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Samples:
     correct: Bool[np.ndarray, "samples"] | None = None
     answer: Int[np.ndarray, "samples"] | None = None  # equal for equal text; -1 where it is empty
     score: Float[np.ndarray, "samples"] | None = None
+    sound: PerProblem | None = None  # how many samples are right in every step
+    cut_off: float = np.nan  # the share of samples that the token limit ended
+    choices: Float[np.ndarray, "problems"] | None = None  # of a guess; infinite where none can be right
     answers_are_ids: bool = False  # which mean nothing outside their problem
     problem_ids: PerProblem | None = None  # codes that the models of one table share
     settings: dict[str, str] = field(default_factory=dict)  # such as its variant and temperature
@@ -59,6 +64,11 @@ class Samples:
     def most_k(self) -> int:
         """Beyond this some problems would have to be dropped, and those are often the easy ones."""
         return int(self.n.min())
+
+    @cached_property
+    def one_sample(self) -> pd.Series:
+        """The accuracy on each problem, by its id."""
+        return pd.Series(self.c / self.n, self.problem_ids)
 
     @cached_property
     def starts(self) -> PerProblem:
@@ -91,6 +101,19 @@ class Samples:
                 n = int(self.n[alike[0]])
                 step = max(1, BLOCK_SAMPLES // (width or n))
                 yield from ((n, alike[start : start + step]) for start in range(0, len(alike), step))
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """All that a table holds of one model. Each part is a distribution of its own."""
+
+    ordinary: Samples | None = None
+    budgets: dict[float, Samples] = field(default_factory=dict)  # answers forced after so many tokens
+    searches: dict[int, Samples] = field(default_factory=dict)  # by width; a sample is a whole search
+
+    @property
+    def parts(self) -> list[Samples]:
+        return [*filter(None, [self.ordinary]), *self.budgets.values(), *self.searches.values()]
 
 
 def changes(values: Array) -> Bool[np.ndarray, "..."]:

@@ -48,8 +48,7 @@ def read_groups(
     **reading: Unpack[Reading],
 ) -> dict[str, Runs]:
     """The runs of each group, by name. `by` defaults to the columns that show different recipes."""
-    if unknown := reading.keys() - Reading.__annotations__.keys():
-        raise TypeError(f"Unknown options: {listing(unknown)}")
+    refuse_unknown(reading, Reading)
     cells = read_cells(table)
     if cells.empty:
         raise AnalysisError("The table has no rows.")
@@ -100,6 +99,12 @@ def read_targets(table: Table, columns: Mapping[str, str] | None = None) -> pd.D
         for row in cells.index[(cells[header] != "") & ~(values[quantity] > 0)]:
             raise AnalysisError(f"Cannot forecast {row}: {header} is {cells.loc[row, header]!r}.")
     return values.reindex(columns=TARGET).reset_index(drop=True)
+
+
+def refuse_unknown(options: Mapping[str, object], known: type) -> None:
+    """Python does not check keyword arguments against the TypedDict that describes them."""
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"Unknown options: {listing(unknown)}")
 
 
 def several(names: str | Sequence[str]) -> Sequence[str]:

@@ -1,10 +1,11 @@
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from experiments.cli.output import json_option, print_json
-from experiments.cli.table_options import assignments
+from experiments.cli.table_options import reading_options
 
 
 @click.command()
@@ -16,17 +17,12 @@ from experiments.cli.table_options import assignments
     metavar="1,5,100",
     help="Samples a problem. Beyond those drawn, pass@k is forecast.",
 )
-@click.option(
-    "--column",
-    "columns",
-    multiple=True,
-    metavar="ROLE=HEADER",
-    callback=assignments,
-    help="The column that holds problem_id, correct, answer, score or another role.",
+@reading_options(
+    roles="problem_id, correct, answer, score",
+    conditions="temperature=0.8",
+    group="model",
+    pooled="temperatures, tasks",
 )
-@click.option("--where", multiple=True, metavar="CONDITION", help="Keep rows: temperature=0.8.")
-@click.option("--group-by", "by", multiple=True, metavar="HEADER", help="A column that tells models apart.")
-@click.option("--pool", is_flag=True, help="Take several temperatures, tasks or variants as one.")
 @click.option("--choices", type=int, help="How many answers a guess could give, for the chance curve.")
 @click.option(
     "--weights", type=click.Choice(["score", "exp", "sigmoid"]), help="From score to a vote's weight."
@@ -63,9 +59,8 @@ def curves(
     law = analysis.fit_joint(found, method) if joint or flops else None
     advice = analysis.advise(law, flops, queries, serving_flops) if law and flops and queries else None
     if report:
-        analysis.write_curves_report(
-            found, report, law=law, advice=advice, title=Path(samples).resolve().name
-        )
+        title, command = Path(samples).resolve().name, _command(samples, options)
+        analysis.write_curves_report(found, report, law=law, advice=advice, title=title, command=command)
 
     extras = {name: answer for name, answer in {"joint": law, "advice": advice}.items() if answer}
     if as_json:
@@ -77,3 +72,15 @@ def curves(
         print_json(found.to_dict() | parts)
     else:
         click.echo("\n\n".join(map(str, [found, *extras.values()])))
+
+
+def _command(samples: str, options: dict[str, Any]) -> str:
+    """The command that reads the table in the same way, for the report to quote."""
+    words = ["scaling", "curves", samples]
+    for param in [param for param in curves.params if options.get(str(param.name))]:
+        given = options[str(param.name)]
+        if isinstance(given, dict):
+            given = tuple(map("=".join, given.items()))
+        for value in given if isinstance(given, tuple) else [given]:
+            words += param.opts[:1] if value is True else [param.opts[0], str(value)]
+    return shlex.join(words)

@@ -1,4 +1,4 @@
-"""What the commands that read a table of runs share."""
+"""What the commands that read a table share."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,37 +21,51 @@ def assignments(ctx: click.Context, param: click.Parameter, texts: Sequence[str]
     return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)}
 
 
-def table_options[Command: Callable[..., Any]](command: Command) -> Command:
-    """Adds TABLE, `by`, and the options of analysis.tables.reader.Reading."""
+def reading_options[Command: Callable[..., Any]](
+    *, roles: str, conditions: str, group: str, pooled: str
+) -> Callable[[Command], Command]:
+    """Adds the options with which any table is read. The arguments go into their help."""
     options = [
-        click.argument("table", type=click.Path()),
         click.option(
             "--column",
             "columns",
             multiple=True,
-            metavar="QUANTITY=HEADER",
+            metavar="ROLE=HEADER",
             callback=assignments,
-            help="The column that holds params, tokens, flops, loss or another quantity.",
+            help=f"The column that holds {roles} or another role.",
         ),
-        click.option(
-            "--where", multiple=True, metavar="CONDITION", help="Keep rows: variant=base, 'params<1B'."
-        ),
+        click.option("--where", multiple=True, metavar="CONDITION", help=f"Keep rows: {conditions}."),
         click.option(
             "--group-by",
             "by",
             multiple=True,
             metavar="HEADER",
             callback=lambda ctx, param, headers: headers or None,
-            help="Treat each value of this column as a recipe of its own.",
+            help=f"Treat each value of this column as a {group} of its own.",
         ),
-        click.option("--pool", is_flag=True, help="Take several corpora, tokenizers or variants as one."),
-        click.option(
-            "--include-checks", is_flag=True, help="Also use the runs held out to check a forecast."
-        ),
+        click.option("--pool", is_flag=True, help=f"Take several {pooled} or variants as one."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+def table_options[Command: Callable[..., Any]](command: Command) -> Command:
+    """Adds TABLE, `by`, and the options of analysis.tables.reader.Reading."""
+    checks = click.option(
+        "--include-checks", is_flag=True, help="Also use the runs held out to check a forecast."
+    )
+    reading = reading_options(
+        roles="params, tokens, flops, loss",
+        conditions="variant=base, 'params<1B'",
+        group="recipe",
+        pooled="corpora, tokenizers",
+    )
+    return click.argument("table", type=click.Path())(reading(checks(command)))
 
 
 def answer_each_group(

@@ -1,4 +1,5 @@
 import os
+from itertools import product
 from pathlib import Path
 
 import matplotlib
@@ -77,3 +78,59 @@ def study(tmp_path, ladder, true_loss):
         return tmp_path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def reasoning():
+    """Samples as `scaling think` writes them for a study, in which only the chains learn anything."""
+
+    def make(problems=200, n=32):
+        rng, tables = np.random.default_rng(0), []
+        difficulty = rng.normal(0, 1, problems)
+        for variant, params, tokens in product(["direct", "chain"], [2e4, 6e4, 2e5], [5e5, 2e6, 8e6]):
+            ability = 3.5 - 2.2 * (2e4 / params) ** 0.5 - 4 * (5e5 / tokens) ** 0.5
+            chain = variant == "chain"
+
+            def draw(count, ability, length, chain=chain, params=params):
+                problem = np.arange(problems).repeat(count)
+                sound = chain & (rng.logistic(size=len(problem)) < ability - difficulty[problem])
+                answer = np.where(sound, problem % 97, rng.integers(97, size=len(problem)))
+                score = 1 / (1 + np.exp(rng.normal(1 - 2 * sound)))
+                rows = {
+                    "problem_id": problem,
+                    "sample": np.tile(np.arange(count), problems),
+                    "answer": answer,
+                }
+                return pd.DataFrame(rows).assign(
+                    correct=answer == problem % 97,
+                    sound=sound if chain else None,
+                    cut_off=chain & ~sound & (rng.random(len(problem)) < 0.02),
+                    score=score if chain else np.log(score),
+                    logprob=-rng.exponential(size=len(problem)),
+                    tokens=length,
+                    flops=2 * params * length,
+                    score_flops=chain * 4e4 * length,
+                )
+
+            parts = [draw(n, ability, 18 if chain else 2)]
+            if chain:
+                parts += [
+                    draw(2, ability - (16 - b) / 3, b + 2).assign(thinking_budget=b) for b in (0, 4, 8, 16)
+                ]
+                parts += [draw(1, ability + np.log(w), 36 * w).assign(search_width=w) for w in (2, 4)]
+            model = {
+                "model": f"{variant} {params / 1e3:.0f}k/{tokens / 1e6:g}M",
+                "task": "modular",
+                "variant": variant,
+                "scorer": "verifier" if chain else "logprob",
+                "prompt_flops": 2 * params * 20,
+                "params": params,
+                "train_tokens": tokens,
+                "train_flops": 7 * params * tokens,
+                "temperature": 1.0,
+                "choices": 97,
+            }
+            tables.append(pd.concat(parts).assign(**model))
+        return pd.concat(tables, ignore_index=True)
+
+    return make

@@ -9,6 +9,7 @@ from pytest import approx
 
 from analysis import AnalysisError, advise, curves, fit_joint, write_curves_report, write_report
 from analysis.plots import plot_advice, plot_joint, plot_methods, plot_models
+from analysis.sampling.advice import best_measured
 
 TOKENS, MOST_K = 200, 512
 
@@ -67,6 +68,16 @@ def test_advice_spends_the_budget_and_is_nearly_the_true_best(law, queries):
     assert best.low < truth(best.params, best.tokens, best.k) < best.high
 
 
+def test_the_best_measured_plan_is_the_best_that_can_be_paid_for(law):
+    affordable = [
+        truth(params, tokens, k)
+        for (params, tokens), k in product(GRID, 2 ** np.arange(10))
+        if 6 * params * tokens + 1e7 * k * 2 * params * TOKENS <= 5e19
+    ]
+    assert best_measured(law, 5e19, 1e7).accuracy == approx(max(affordable), abs=0.015)
+    assert best_measured(law, 1e15, 1e7) is None
+
+
 def test_serving_may_have_a_budget_of_its_own(law):
     best = advise(law, 5e19, 1e7, serving_flops=1e19).plans.iloc[0]
     assert 6 * best.params * best.tokens == approx(5e19) and 0.9e19 < best.serving_flops <= 1e19
@@ -96,6 +107,7 @@ def test_a_small_model_overtakes_a_large_one_at_no_more_cost(law):
     for row in crossings.itertuples():
         small, large = (law.curves.models[name].samples.training for name in (row.model, row.large))
         assert truth(small.params, small.tokens, row.k) > truth(large.params, large.tokens, 1)
+        assert truth(small.params, small.tokens, 1) < truth(large.params, large.tokens, 1)
 
 
 def test_a_law_of_votes_sees_no_gain_in_a_second_sample():
@@ -125,7 +137,7 @@ def test_figures_draw_on_the_axes_given(law):
 def test_the_page_and_the_json(law, tmp_path):
     advice = advise(law, 5e19, 1e7)
     page = write_curves_report(law.curves, tmp_path / "page.html", advice=advice).read_text()
-    assert page.count("<img") == 5 and advice.headline() in page
+    assert page.count("<img") == 6 and advice.headline() in page
     json.dumps([each.to_dict() for each in (law.curves, law, advice)], allow_nan=False)
 
 

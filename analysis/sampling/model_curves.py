@@ -1,0 +1,125 @@
+"""The curves of one model, and their tables."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from analysis.counts import format_count
+from analysis.sampling.chance import Chance
+from analysis.sampling.intervals import interval, resample
+from analysis.sampling.methods import LABELS, OWN_ROWS, SCORED
+from analysis.sampling.samples import Draws, Samples
+from analysis.summary import Block
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCurves:
+    draws: Draws
+    points: pd.DataFrame  # method, k, accuracy, low, high, forecast, oracle, tokens, flops
+    last: dict[
+        str, pd.Series
+    ]  # each method's accuracy by problem at its last measured k, to pair with others
+    backtest: list[dict[str, float]]  # n, k, measured, forecast, error
+    chance: Chance | None  # where guessing matters
+    notes: list[str]
+
+    @property
+    def samples(self) -> Samples:
+        """The ordinary ones. A model that has none is described by the first of its other parts."""
+        return self.draws.parts[0]
+
+    @property
+    def cut_off(self) -> float:
+        """Of the ordinary samples, since a forced answer is cut off on purpose."""
+        return self.samples.cut_off if self.draws.ordinary else np.nan
+
+    @cached_property
+    def one_sample(self) -> pd.Series:
+        """Accuracy, low and high, whether or not k = 1 was asked for."""
+        by_problem = self.samples.one_sample.to_numpy()[None]
+        accuracy = by_problem.mean(axis=1)
+        ends = interval(accuracy, resample(by_problem), by_problem.size)
+        return pd.Series(np.concatenate([accuracy, *ends]), ["accuracy", "low", "high"])
+
+    @property
+    def beats_guessing(self) -> bool:
+        return bool(self.one_sample.low > (self.chance.accuracy() if self.chance else 0))
+
+    def measured(self, method: str) -> pd.DataFrame:
+        return self.points[(self.points.method == method) & ~self.points.forecast.astype(bool)]
+
+    def summary(self) -> list[Block]:
+        tables = [self._table_in_k(), self._own_table("budget", "budget"), self._own_table("search", "k")]
+        return [self._heading(), *(table for table in tables if len(table)), *self._backtest_sentences()]
+
+    def overview(self) -> dict[str, str]:
+        """One row: a single sample, and each method where its curve ends."""
+        row = {"model": self.samples.model}
+        if self.draws.ordinary:
+            row |= {"one sample": format_accuracy(self.one_sample), "k": f"{self.samples.most_k:,}"}
+        for method in self.points.method.unique():
+            end = self.measured(method).iloc[-1]
+            at = f" at {end.k if method == 'search' else end.budget:g}" if method in OWN_ROWS else ""
+            row[method] = format_share(end.accuracy) + at
+        if "samples_used" in self.points:
+            row["decided after"] = f"{self.points.samples_used.max():.1f}"
+        return row | ({"cut off": f"{self.cut_off:.1%}"} if self.cut_off > 0 else {})
+
+    def _heading(self) -> str:
+        n, problems = self.samples.n, len(self.samples.n)
+        counts = " to ".join(f"{count:,}" for count in sorted({n.min(), n.max()}))
+        each = f", {counts} sample{'s' * int(n.max() > 1)} each" if self.draws.ordinary else ""
+        guess = f" A guess is taken as one of {self.chance.one_in} answers." if self.chance else ""
+        return f"{self.samples.model}: {problems:,} problem{'s' * (problems > 1)}{each}.{guess}"
+
+    def _table_in_k(self) -> pd.DataFrame:
+        points = self.points[~self.points.method.isin(OWN_ROWS)]
+        if points.empty:
+            return points
+        by_k = points.groupby("k").first()  # pass@k comes first, and pays no verifier
+        table = by_k[["tokens", "flops"]].dropna(axis="columns").map(format_count)
+        scored = points[points.method.isin(SCORED)].groupby("k").flops.first()
+        if "flops" in table and len(scored) and self.samples.price.flops_per_score:
+            table["with verifier"] = scored.map(format_count)
+        for method, curve in points.set_index("k").groupby("method", sort=False):
+            table[LABELS[str(method)]] = curve.apply(format_accuracy, axis="columns")
+        if "samples_used" in by_k:
+            table["vote decided after"] = by_k.samples_used.dropna().map("{:.1f}".format)
+        if self.chance:
+            table["pass@k by chance"] = [f"{self.chance.accuracy(k):.3f}" for k in by_k.index]
+        if by_k.forecast.any():
+            table[""] = np.where(by_k.forecast, "forecast", "")
+        return table.fillna("").reset_index()
+
+    def _own_table(self, method: str, dial: str) -> pd.DataFrame:
+        points = self.measured(method)
+        if points.empty:
+            return points
+        table = points[["tokens", "flops"]].dropna(axis="columns").map(format_count)
+        table.insert(
+            0, "search width" if method == "search" else LABELS[method], points[dial].map("{:g}".format)
+        )
+        return table.assign(accuracy=points.apply(format_accuracy, axis="columns"))
+
+    def _backtest_sentences(self) -> list[str]:
+        return [
+            f"Backtest: from {row['n']:,} samples a problem, pass@{row['k']:,} is forecast at "
+            f"{row['forecast']:.3f} on average and measured at {row['measured']:.3f}. "
+            f"A single forecast is off by {row['error']:.3f}."
+            for row in self.backtest
+        ]
+
+
+def format_share(accuracy: float, like: float | None = None) -> str:
+    """With more decimals where three would show little but zeros."""
+    like = accuracy if like is None else like
+    decimals = 3 if like == 0 else int(np.clip(1 - np.floor(np.log10(like)), 3, 8))
+    return f"{accuracy:.{decimals}f}"
+
+
+def format_accuracy(point: pd.Series) -> str:
+    return "{} ({}-{})".format(
+        *(format_share(point[end], point.accuracy) for end in ("accuracy", "low", "high"))
+    )
