@@ -1,8 +1,11 @@
-"""Chained arithmetic modulo a number: `+3*4+5 from 12,` is answered `15,60,65,#65`.
+"""Chained arithmetic modulo a number: `+3*4+5           from 12,` is answered `15,60,65,#65`.
 
-The starting value comes last and is spelled like a step, so that the first step is like the rest.
+The layout is what lets a tiny model learn. The starting value comes last and is spelled like a step, and
+blanks fill the operations up to a multiple of eight. Each value then stands at the same distance from the
+operation that is next. Without the blanks, loss lies on a plateau that runs leave at a random time.
 """
 
+import math
 from typing import Annotated
 
 from pydantic import Field
@@ -11,7 +14,7 @@ from scaling.tasks.base import Problem
 from scaling.tasks.generated import Generated, Range
 
 OPERATIONS = [(sign, operand) for sign in "+*" for operand in range(2, 10)]
-FROM = " from "
+FROM, BLANK, SLOTS = " from ", "  ", 8
 
 
 class Modular(Generated):
@@ -31,7 +34,7 @@ class Modular(Generated):
             value = (value + operand if sign == "+" else value * operand) % self.modulus
             operations += f"{sign}{operand}"
             steps.append(str(value))
-        question = f"{operations}{FROM}{start}{self.step_end}"
+        question = f"{operations}{BLANK * (-difficulty % SLOTS)}{FROM}{start}{self.step_end}"
         return Problem(self.problem_id(operations, start), question, steps[-1], tuple(steps), difficulty)
 
     def instruction(self) -> str:
@@ -42,10 +45,11 @@ class Modular(Generated):
 
     def symbols(self) -> list[str]:
         values = [f"{value}{end}" for end in (self.step_end, "") for value in range(self.modulus)]
-        return [*values, *(f"{sign}{operand}" for sign, operand in OPERATIONS), FROM, self.answer_cue]
+        operations = [f"{sign}{operand}" for sign, operand in OPERATIONS]
+        return [*values, *operations, BLANK, FROM, self.answer_cue]
 
     def longest_question(self) -> int:
-        return self.difficulty[1] + 2
+        return SLOTS * math.ceil(self.difficulty[1] / SLOTS) + 2
 
     def longest_chain(self) -> int:
         return self.difficulty[1]

@@ -1,0 +1,87 @@
+"""Scores replies with a model that was trained with the objective `verify`."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import batched
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, traverse_util
+from jaxtyping import Array, Float, Int, PyTree
+
+from scaling.accounting.flops import reading_flops, writing_flops
+from scaling.errors import UserError
+from scaling.model.config import ModelConfig
+from scaling.model.decoder import Decoder
+from scaling.model.kernels import Kernels
+from scaling.model.language_model import LanguageModel
+from scaling.objectives.verify import log_odds
+from scaling.tasks import Generated, Problem, Task
+from scaling.train.trainer import cache_compiled_programs
+
+ROWS = 128  # one shape for every call: it compiles once, and no score depends on what it was batched with
+FREE_SETTINGS = {"difficulty", "training_problems"}  # in which a task may differ from the verifier's own
+
+
+class Judgement(NamedTuple):
+    score: float  # the probability that the reply is right as far as it goes
+    flops: int  # of the question and the reply; less that of a shorter reply, it is that of the rest
+
+
+class Verifier:
+    def __init__(self, model: LanguageModel, task: Task) -> None:
+        own = model.task or {}
+        for key, value in task.model_dump(mode="json", exclude=FREE_SETTINGS).items():
+            if own.get(key) != value:
+                raise UserError(
+                    f"The verifier {model.name} was trained with task.{key}={own.get(key)}, and not {value}."
+                )
+        assert isinstance(task, Generated)
+        if task.context_needed() > model.config.context:
+            raise UserError(
+                f"These problems are too long for the verifier {model.name}. Lower the difficulty."
+            )
+        cache_compiled_programs()
+        self.model, self._step_end = model, task.step_end
+        self._weights = jax.device_put(traverse_util.unflatten_dict(model.read_weights(), sep="/"))
+
+    def judge(self, pairs: Sequence[tuple[Problem, str]]) -> list[Judgement]:
+        """A reply that is empty or ends with a step is taken as unfinished, and any other as whole."""
+        texts = [(problem.question, "".join(reply.split())) for problem, reply in pairs]
+        found = {}
+        for batch in batched(dict.fromkeys(texts), ROWS):  # many samples of one problem are alike
+            found.update(zip(batch, self._judge_batch(batch), strict=True))
+        return [found[text] for text in texts]
+
+    def _judge_batch(self, texts: Sequence[tuple[str, str]]) -> list[Judgement]:
+        config, codec = self.model.config, self.model.codec
+        tokens, spans = np.zeros((ROWS, config.context + 1), np.int32), []
+        for row, (question, reply) in enumerate(texts):
+            prompt = codec.encode_prompt(question)
+            # Without the end of text, 12 would pass for the answer 123.
+            end = [*codec.ends] if reply and not reply.endswith(self._step_end) else []
+            whole = prompt + codec.encode_more(reply) + end
+            tokens[row, : len(whole)] = whole[: config.context + 1]
+            spans.append((len(prompt) - 1, len(whole) - 1))
+        with jax.default_matmul_precision("highest"):
+            log_right = np.asarray(_log_right(config, self._weights, tokens), np.float64)
+
+        def judgement(row: int, start: int, stop: int) -> Judgement:
+            fits = stop <= config.context  # as every right reply does
+            judged = min(stop, config.context) - start
+            flops = reading_flops(config, start) + writing_flops(config, judged, after=start)
+            return Judgement(float(np.exp(log_right[row, start:stop].sum())) if fits else 0.0, flops)
+
+        return [judgement(row, *span) for row, span in enumerate(spans)]
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_right(
+    config: ModelConfig, weights: PyTree, tokens: Int[Array, "rows time+1"]
+) -> Float[Array, "rows time"]:
+    """For each token but the first, the log-probability that it is right if those before it are."""
+    graph = nnx.graphdef(nnx.eval_shape(lambda: Decoder(config, Kernels(), nnx.Rngs(0))))
+    logits = log_odds(nnx.merge(graph, weights), tokens[:, :-1])
+    return jax.nn.log_sigmoid(jnp.take_along_axis(logits, tokens[:, 1:, None], axis=-1)[..., 0])
