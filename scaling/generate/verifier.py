@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from scaling.accounting.flops import reading_flops, writing_flops
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-from scaling.model.decoder import Decoder
+from scaling.model.network import Network
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import LanguageModel
 from scaling.objectives.verify import log_odds
@@ -82,6 +82,6 @@ def _log_right(
     config: ModelConfig, weights: PyTree, tokens: Int[Array, "rows time+1"]
 ) -> Float[Array, "rows time"]:
     """For each token but the first, the log-probability that it is right if those before it are."""
-    graph = nnx.graphdef(nnx.eval_shape(lambda: Decoder(config, Kernels(), nnx.Rngs(0))))
+    graph = nnx.graphdef(nnx.eval_shape(lambda: Network(config, Kernels(), nnx.Rngs(0))))
     logits = log_odds(nnx.merge(graph, weights), tokens[:, :-1])
     return jax.nn.log_sigmoid(jnp.take_along_axis(logits, tokens[:, 1:, None], axis=-1)[..., 0])
