@@ -2,13 +2,19 @@
 
 from scaling.objectives.base import Objective
 from scaling.objectives.causal import Causal
+from scaling.objectives.denoise import Denoise
+from scaling.objectives.prefix import Prefix
 from scaling.objectives.replies import Replies
+from scaling.objectives.spans import Spans
 from scaling.objectives.verify import Verify
 
-__all__ = ["OBJECTIVES", "Causal", "Objective", "Replies", "Verify"]
+__all__ = ["OBJECTIVES", "Causal", "Denoise", "Objective", "Prefix", "Replies", "Spans", "Verify"]
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "causal": Causal,
+    "denoise": Denoise,
+    "prefix": Prefix,
+    "spans": Spans,
     "replies": Replies,
     "verify": Verify,
 }
