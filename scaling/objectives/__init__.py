@@ -3,18 +3,36 @@
 from scaling.objectives.base import Objective
 from scaling.objectives.causal import Causal
 from scaling.objectives.denoise import Denoise
+from scaling.objectives.diffusion import Diffusion
+from scaling.objectives.masked import Masked
 from scaling.objectives.prefix import Prefix
+from scaling.objectives.replaced import Replaced
 from scaling.objectives.replies import Replies
 from scaling.objectives.spans import Spans
 from scaling.objectives.verify import Verify
 
-__all__ = ["OBJECTIVES", "Causal", "Denoise", "Objective", "Prefix", "Replies", "Spans", "Verify"]
+__all__ = [
+    "OBJECTIVES",
+    "Causal",
+    "Denoise",
+    "Diffusion",
+    "Masked",
+    "Objective",
+    "Prefix",
+    "Replaced",
+    "Replies",
+    "Spans",
+    "Verify",
+]
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "causal": Causal,
     "denoise": Denoise,
     "prefix": Prefix,
     "spans": Spans,
+    "masked": Masked,
+    "replaced": Replaced,
+    "diffusion": Diffusion,
     "replies": Replies,
     "verify": Verify,
 }
