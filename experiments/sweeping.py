@@ -16,6 +16,7 @@ from experiments.grid import Point, build_grid, idle_overrides
 from experiments.jobs import Job
 from experiments.notices import review_data, review_work
 from experiments.placement import Trunk, group_sizes, trunks_of
+from experiments.positions import score_older_runs, write_positions
 from experiments.progress import Progress
 from experiments.reading import Overrides, StudySource, read_study
 from experiments.rehearsal import shrink
@@ -76,6 +77,8 @@ def sweep(
         with Books(parsed, jobs, folder, rehearse, worker, progress) as books:
             from_leader(books.open)
             Runner(jobs, machine, books).train(missing)
+            if part is None:
+                score_older_runs(jobs, machine, progress.say)
             from_leader(
                 books.table.write if part is not None else lambda: _write_up(jobs, books.table, folder)
             )
@@ -132,6 +135,6 @@ def _write_up(jobs: list[Job], table: RunsTable, folder: StudyFolder) -> None:
     write_atomically(folder.curves_table, curves_table(jobs).to_csv(index=False))
     with tempfile.TemporaryDirectory() as scratch:  # the analysis reads only disks
         (copy := Path(scratch, folder.root.name)).mkdir()
-        for path in (folder.runs_table, folder.curves_table):
+        for path in (folder.runs_table, folder.curves_table, *write_positions(jobs, folder)):
             (copy / path.name).write_bytes(path.read_bytes())
         write_atomically(folder.report, analysis.write_report(copy, copy / "report.html").read_text("utf-8"))

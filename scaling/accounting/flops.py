@@ -13,9 +13,13 @@ def causal_pairs(length: int) -> int:
 
 
 def stack_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
-    """One pass over `tokens` tokens, among which `pairs` pairs attend. The input lookup is no product."""
+    """One pass over `tokens` tokens, among which `pairs` pairs attend. The input lookup is no product.
+
+    A shared block counts each time that it runs, and halting saves nothing: every step is executed.
+    """
     block = BLOCKS[model.block].counts(model)
-    return 2 * model.depth * (tokens * block.matrices + pairs * block.per_pair)
+    per_token = block.matrices + model.width * model.halting
+    return 2 * model.depth * (tokens * per_token + pairs * block.per_pair)
 
 
 def head_flops(model: ModelConfig, tokens: int) -> int:

@@ -27,14 +27,22 @@ def head_matrix_weights(model: ModelConfig) -> int:
     return model.width * (model.vocab_size + model.width * model.head_transform)
 
 
+def stack_params(model: ModelConfig) -> ParamCounts:
+    """Of one stack, without the embedding and the head. A shared block counts once, however often it runs."""
+    blocks = model.stored_layers * BLOCKS[model.block].counts(model).weights
+    params = blocks + norm_weights(model) + (model.width + 1) * model.halting
+    positions = {"learned": model.context * model.width, "relative": RELATIVE_BUCKETS * model.heads}
+    return ParamCounts(params, params + positions.get(model.positions, 0), blocks)
+
+
 def count_params(model: ModelConfig) -> ParamCounts:
-    norm, sides = norm_weights(model), stacks(model)
-    crossing = (Attention.weights(model)[1] + norm) * (sides - 1)
-    blocks = model.depth * (sides * BLOCKS[model.block].counts(model).weights + crossing)
+    norm, sides, stack = norm_weights(model), stacks(model), stack_params(model)
+    crossing = model.stored_layers * (Attention.weights(model)[1] + norm) * (sides - 1)
     head = head_matrix_weights(model)
     head += (model.width * model.biases + norm + model.vocab_size) * model.head_transform
-    positions = {"learned": model.context * model.width, "relative": RELATIVE_BUCKETS * model.heads}
-    tables = sides * positions.get(model.positions, 0) + model.segments * model.width
-    tables += model.vocab_size * model.width * (not model.tie_embeddings)
-    params = blocks + sides * norm + head
-    return ParamCounts(params, params + tables, blocks)
+    tables = model.width * (model.segments + model.vocab_size * (not model.tie_embeddings))
+    return ParamCounts(
+        sides * stack.params + crossing + head,
+        sides * stack.params_total + crossing + head + tables,
+        sides * stack.params_blocks + crossing,
+    )

@@ -28,6 +28,9 @@ class ModelConfig(Config):
 
     architecture: Architecture = later("decoder")  # by default the objective's
     block: str = later("transformer")
+    shared_layers: bool = later(False)  # the Universal Transformer: one block, applied `depth` times
+    halting: bool = later(False)  # with shared layers, each token learns how many of those steps to take
+    ponder_cost: Amount = later(0.01)  # in nats a step; it trains the halting, and is in no reported loss
     norm: Literal["rms", "layer"] = later("rms")
     norm_position: Literal["before", "after"] = later("before")
     norm_epsilon: Amount = 1e-6
@@ -41,3 +44,7 @@ class ModelConfig(Config):
     segments: CountOrZero = later(0)  # BERT's token types
     tie_embeddings: bool = False
     head_transform: bool = later(False)  # BERT's: one more layer before the head, and a bias on it
+
+    @property
+    def stored_layers(self) -> int:
+        return 1 if self.shared_layers else self.depth

@@ -49,7 +49,7 @@ def _usual_depth(width: int) -> float:
 
 
 def _usual_ffn(model: ModelConfig, width: int) -> float:
-    return width * (8 / 3 if model.activation == "swiglu" else 4)  # the same number of weights
+    return width * BLOCKS[model.block].usual_ffn(model)
 
 
 def _at(model: ModelConfig, width: int, depth: int, ffn: float | None = None) -> ModelConfig:
@@ -88,6 +88,8 @@ def _require_block(model: ModelConfig) -> None:
         raise UserError(f"In model.block: {error}.") from error
     if model.architecture not in block.architectures:
         raise UserError(f"The block {model.block} cannot be part of the architecture {model.architecture}.")
+    if model.halting and not model.shared_layers:
+        raise UserError("model.halting chooses how often one block is applied. Set model.shared_layers too.")
 
 
 def _fault(shape: ModelConfig) -> str | None:

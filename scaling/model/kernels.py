@@ -59,16 +59,16 @@ class Kernels:
         totals, per_token = by_rows(hidden, head, targets, weights)
         return totals.sum(), per_token
 
-    def through_layers(self, block: Callable[[Hidden, PyTree], Hidden], x: Hidden, layers: PyTree) -> Hidden:
-        """Applies `block` once for each entry along the leading axis of `layers`."""
+    def through_layers[X](self, block: Callable[[X, PyTree], X], x: X, layers: PyTree) -> X:
+        """Applies `block` once for each entry along the leading axis of `layers`. `x` is arrays of rows."""
 
-        def apply(x: Hidden, layer: PyTree) -> tuple[Hidden, None]:
+        def apply(x: X, layer: PyTree) -> tuple[X, None]:
             return self._split_by_rows(block(x, layer)), None
 
         body = jax.checkpoint(apply) if self.remat else apply
         return jax.lax.scan(body, self._split_by_rows(x), layers, unroll=self.unroll)[0]
 
-    def _split_by_rows(self, x: Hidden) -> Hidden:
+    def _split_by_rows[X](self, x: X) -> X:
         # Left alone, XLA may split activations like the weights instead of gathering the weights.
         if self.mesh is None:
             return x

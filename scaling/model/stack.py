@@ -11,6 +11,7 @@ from scaling.model.attention import Source, View
 from scaling.model.attention_kernels import HIDDEN, Bias
 from scaling.model.blocks import BLOCKS
 from scaling.model.config import ModelConfig
+from scaling.model.halting import HaltingUnit, Pondering
 from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
 from scaling.model.layers import embedding, norm
@@ -25,27 +26,56 @@ class Stack(nnx.Module):
     ) -> None:
         self.config, self.kernels, self.causal = config, kernels, causal
         # One block whose weights have a leading axis of layers: it is traced once, whatever the depth.
-        block, layer_keys = BLOCKS[config.block], jax.random.split(rngs.params(), config.depth)
+        block, layer_keys = BLOCKS[config.block], jax.random.split(rngs.params(), config.stored_layers)
         self.blocks = nnx.vmap(lambda key: block(config, kernels, nnx.Rngs(key), crossing))(layer_keys)
         self.norm = norm(config, kernels.dtype, rngs)
         if config.positions == "learned":
             self.places = embedding(("place", config.context), ("width", config.width), rngs)
         if config.positions == "relative":
             self.distances = embedding(("place", RELATIVE_BUCKETS), ("classes", config.heads), rngs)
+        if config.halting:
+            self.halting = HaltingUnit(config, rngs)
 
     def run(self, x: Hidden, visible: Visible | None = None, source: Source | None = None) -> Hidden:
         """`visible` says which keys each query sees, in place of the stack's own rule."""
+        if self.config.halting:
+            return self.ponder(x, visible, source)[0]
+        view = self._view(x, visible, source)
+        x = self.enter(x, view.positions)
+        if self.config.shared_layers:
+            steps = jnp.arange(self.config.depth)
+            return self.leave(self.kernels.through_layers(partial(self._again, view), x, steps))
+        block, layers = nnx.split(self.blocks)
+        return self.leave(
+            self.kernels.through_layers(lambda x, own: nnx.merge(block, own)(x, view), x, layers)
+        )
+
+    def ponder(
+        self, x: Hidden, visible: Visible | None = None, source: Source | None = None
+    ) -> tuple[Hidden, Pondering]:
+        """`run` for a stack with halting, and how long each token took."""
+        view, depth = self._view(x, visible, source), self.config.depth
+
+        def think(so_far: Pondering, step: Int[Array, ""]) -> Pondering:
+            states = self._again(view, so_far.states, step)
+            return so_far.after(states, self.halting(self.leave(states)), step == depth - 1)
+
+        x = self.enter(x, view.positions)
+        pondering = self.kernels.through_layers(think, Pondering.begin(x), jnp.arange(depth))
+        return self.leave(pondering.mixed.astype(x.dtype)), pondering
+
+    def _again(self, view: View, x: Hidden, step: Int[Array, ""]) -> Hidden:
+        """The one shared block, which is told the step as in Dehghani et al. 2019."""
+        block = jax.tree.map(lambda layers: layers[0], self.blocks)
+        return block(x + sinusoids(step, self.config.width).astype(x.dtype), view)
+
+    def _view(self, x: Hidden, visible: Visible | None, source: Source | None) -> View:
         positions, causal = jnp.arange(x.shape[1]), self.causal and visible is None
         bias = None if visible is None else hiding(visible)
         if self.config.positions == "relative":
             by_distance = self.distances(jnp.asarray(relative_buckets(x.shape[1], causal)))
             bias = jnp.moveaxis(by_distance, -1, 0)[None] + (0 if bias is None else bias)
-        view = View(positions, partial(self.kernels.attend, causal=causal, bias=bias), source)
-        block, layers = nnx.split(self.blocks)
-        x = self.enter(x, positions)
-        return self.leave(
-            self.kernels.through_layers(lambda x, own: nnx.merge(block, own)(x, view), x, layers)
-        )
+        return View(positions, partial(self.kernels.attend, causal=causal, bias=bias), source)
 
     def enter(self, x: Hidden, positions: Int[Array, "*rows time"]) -> Hidden:
         if self.config.positions == "learned":

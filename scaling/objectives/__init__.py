@@ -9,6 +9,7 @@ from scaling.objectives.prefix import Prefix
 from scaling.objectives.replaced import Replaced
 from scaling.objectives.replies import Replies
 from scaling.objectives.spans import Spans
+from scaling.objectives.two_way import TwoWay
 from scaling.objectives.verify import Verify
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Replaced",
     "Replies",
     "Spans",
+    "TwoWay",
     "Verify",
 ]
 
@@ -33,6 +35,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "masked": Masked,
     "replaced": Replaced,
     "diffusion": Diffusion,
+    "two_way": TwoWay,
     "replies": Replies,
     "verify": Verify,
 }

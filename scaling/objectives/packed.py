@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Int, Key, UInt, UInt32
 
 from scaling.data.order import seeds_of, shuffled
 from scaling.data.store import TokenStore
+from scaling.errors import UserError
+from scaling.model.blocks import BLOCKS
 from scaling.model.config import ModelConfig
 from scaling.objectives.base import Loss, Objective
 from scaling.train.state import TrainState
@@ -33,6 +35,16 @@ class Windows(NamedTuple):
 
 
 class Packed(Objective):
+    def adapt(self, model: ModelConfig) -> ModelConfig:
+        if model.halting and self.name != "causal":
+            raise UserError(f"model.halting needs the causal objective: {self.name} has no ponder cost.")
+        if self.masks_attention and model.block in BLOCKS and BLOCKS[model.block].recurrent:
+            raise UserError(
+                f"The objective {self.name} chooses what each token sees, and the block {model.block} "
+                "reads only from left to right."
+            )
+        return super().adapt(model)
+
     def luck(self, examples: Numbers, windows: Numbers) -> Numbers | None:
         """What a row's lots follow from: its example's number for new ones in each epoch, or its window's."""
         return None
@@ -57,7 +69,7 @@ class Packed(Objective):
 
     def scores(self, loss: Loss, store: TokenStore) -> dict[str, float]:
         """A loss with the metric `text_nats`, a likelihood of all the text or a bound, has bits per byte."""
-        if "text_nats" not in loss.metrics:
+        if "text_nats" not in loss.metrics or store.manifest.lost_text:
             return super().scores(loss, store)
         bits = float(loss.metrics["text_nats"]) / math.log(2)
         return super().scores(loss, store) | {"bits_per_byte": bits / store.manifest.held_out_bytes}

@@ -42,6 +42,10 @@ class RunFolder(NamedTuple):
         return self.path / "metrics.csv"
 
     @property
+    def positions(self) -> epath.Path:
+        return self.path / "positions.json"
+
+    @property
     def checkpoints(self) -> epath.Path:
         return self.path / "checkpoints"
 

@@ -17,6 +17,7 @@ from scaling.train.checkpoints import Saver, load_weights, restore
 from scaling.train.folder import Result, RunFolder
 from scaling.train.history import History
 from scaling.train.hosts import from_leader, is_leader
+from scaling.train.positions import Positions, by_position
 from scaling.train.run import Run
 from scaling.train.schedule import learning_rate
 from scaling.train.shelves import Shelves
@@ -74,12 +75,14 @@ class Loop:
                     raise KeyboardInterrupt
 
         taken = history.steps - first_step
-        result = self._measure(
+        result, positions = self._measure(
             run, state, history, (history.seconds - earlier_seconds) / taken if taken else None
         )
 
         def conclude() -> None:
             write_atomically(folder.metrics, history.as_csv())
+            if positions:
+                write_record(folder.positions, positions)
             folder.write_result(result)
             shelves.tidy()
             watcher.ended(result)
@@ -137,17 +140,18 @@ class Loop:
         history.seconds += time.monotonic() - started
         return state, agreed
 
-    def _measure(self, run: Run, state: TrainState, history: History, pace: float | None) -> Result:
+    def _measure(
+        self, run: Run, state: TrainState, history: History, pace: float | None
+    ) -> tuple[Result, Positions]:
         objective, model, trainer = run.recipe.objective, run.recipe.model, self.trainer
-        reason, scores = history.divergence(), {}
+        reason, scores, positions = history.divergence(), {}, {}
         if reason is None:
-            scores = objective.scores(
-                trainer.evaluate(state, objective.held_out(model, self.store)), self.store
-            )
+            loss = trainer.evaluate(state, objective.held_out(model, self.store))
+            scores, positions = objective.scores(loss, self.store), by_position(loss)
             if not all(map(math.isfinite, scores.values())):
-                reason, scores = "the held-out loss was not finite", {}
+                reason, scores, positions = "the held-out loss was not finite", {}, {}
         tokens = int(sum(history.columns["tokens"]))
-        return Result(
+        result = Result(
             status="diverged" if reason else "done",
             reason=reason,
             scores=scores,
@@ -162,3 +166,4 @@ class Loop:
             memory_bytes=trainer.compiled_bytes(),
             layout=trainer.layout._asdict(),
         )
+        return result, positions

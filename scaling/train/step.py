@@ -46,7 +46,8 @@ class Steps:
         weights = jax.tree.map(lambda weight, way: weight - learning_rate * way, state.weights, direction)
         state = TrainState(weights, state.frozen, optimizer, self.objective.next_state(state.objective, loss))
         mean = loss.total / _nonzero(loss.weight)
-        return state, {"loss": mean, "gradient_norm": optax.tree.norm(gradient), **loss.metrics}
+        logged = {name: value for name, value in loss.metrics.items() if not value.ndim}  # XLA drops the rest
+        return state, {"loss": mean, "gradient_norm": optax.tree.norm(gradient), **logged}
 
     def gradient(self, state: TrainState, microbatches: Batch) -> tuple[Weights, Loss]:
         """The gradient of the mean loss over all microbatches, which lie along the leading axis."""

@@ -131,7 +131,7 @@ class Trainer:
             parts.append(self._evaluate(state, _joined(own, self._by_rows)))
             # One batch is queued behind the one that runs. Simulated devices would deadlock in collectives.
             jax.block_until_ready(parts[-1:] if self._platform == "cpu" else parts[-2:-1])
-        return jax.tree.map(lambda *sums: np.sum(sums, dtype=np.float64), *jax.device_get(parts))
+        return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *jax.device_get(parts))
 
     def _precision(self) -> AbstractContextManager:
         # Accelerators otherwise round the inputs of a float32 product.

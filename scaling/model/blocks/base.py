@@ -6,20 +6,34 @@ from typing import ClassVar, NamedTuple
 
 from flax import nnx
 
-from scaling.model.attention import View
+from scaling.model.attention import Attention, View
 from scaling.model.config import Architecture, ModelConfig
 from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
+from scaling.model.layers import norm_weights
 
 
 class BlockCounts(NamedTuple):
     weights: int
     matrices: int  # the entries that multiply each token
     per_pair: int  # multiplications for each pair of query and key
+    kept: int  # roughly, the numbers for each token that the backward pass needs and a tensor axis splits
+
+    def plus(self, other: "BlockCounts") -> "BlockCounts":
+        return BlockCounts(*map(sum, zip(self, other, strict=True)))
+
+
+def attention_counts(config: ModelConfig) -> BlockCounts:
+    """With its norm."""
+    matrices, weights = Attention.weights(config)
+    per_pair = 2 * config.heads * config.head_dim  # one product scores, and one mixes
+    kept = 4 * config.head_dim * (config.heads + config.kv_heads)
+    return BlockCounts(weights + norm_weights(config), matrices, per_pair, kept)
 
 
 class Block(nnx.Module):
     architectures: ClassVar[tuple[Architecture, ...]] = ("decoder", "encoder", "encoder-decoder")
+    recurrent: ClassVar[bool] = False  # it carries a state along the text, which no mask or cache governs
 
     def __init__(self, config: ModelConfig, kernels: Kernels, rngs: nnx.Rngs, crossing: bool) -> None:
         """A `crossing` block also attends to an encoder, with weights that `counts` leaves out."""
@@ -31,6 +45,11 @@ class Block(nnx.Module):
     @staticmethod
     @abstractmethod
     def counts(config: ModelConfig) -> BlockCounts: ...
+
+    @staticmethod
+    def usual_ffn(config: ModelConfig) -> float:
+        """In widths, for the dial."""
+        return 8 / 3 if config.activation == "swiglu" else 4  # the same number of weights
 
     def residual(
         self, x: Hidden, norm: Callable[[Hidden], Hidden], branch: Callable[[Hidden], Hidden]

@@ -3,7 +3,7 @@ from functools import partial
 from flax import nnx
 
 from scaling.model.attention import Attention, View
-from scaling.model.blocks.base import Block, BlockCounts
+from scaling.model.blocks.base import Block, BlockCounts, attention_counts
 from scaling.model.config import ModelConfig
 from scaling.model.feed_forward import FeedForward
 from scaling.model.head_loss import Hidden
@@ -30,6 +30,6 @@ class Transformer(Block):
 
     @staticmethod
     def counts(config: ModelConfig) -> BlockCounts:
-        matrices, weights = map(sum, zip(Attention.weights(config), FeedForward.weights(config), strict=True))
-        per_pair = 2 * config.heads * config.head_dim  # one product scores, and one mixes
-        return BlockCounts(weights + 2 * norm_weights(config), matrices, per_pair)
+        matrices, weights = FeedForward.weights(config)
+        ffn = BlockCounts(weights + norm_weights(config), matrices, per_pair=0, kept=5 * config.ffn)
+        return attention_counts(config).plus(ffn)

@@ -1,0 +1,58 @@
+"""What the report says about loss by position, and about the n-gram model."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from analysis.counts import format_count
+from analysis.plots import plot_positions
+from analysis.report.sections import Section
+from analysis.tables import Table
+from analysis.tables.positions import TEXT, read_positions, read_references
+
+CAVEAT = (
+    "Each position has other tokens to predict, so the lines share their wiggles. Compare the lines with "
+    "each other: the reference gains nothing past its order."
+)
+
+
+def describe_positions(study: Table) -> Section:
+    section = Section("Loss by position in the context")
+    with section.explaining_failure():
+        for stretches in read_positions(study):
+            names = ", ".join(stretches.variant[stretches.role == "fit"].unique())
+            caption = f"The best run within the FLOPs that all reach, of: {names}"
+            section.draw(caption, partial(plot_positions, stretches))
+            section.blocks += [_ends(stretches), *_references(study, stretches)]
+        section.blocks += [CAVEAT] * bool(section.figures)
+    return section
+
+
+def _ends(stretches: pd.DataFrame) -> pd.DataFrame:
+    """The loss in the first quarter of the context, and in its second half."""
+    context, rows = stretches.context.iloc[0], []
+    parts = {
+        "first quarter": stretches["last"] <= context / 4,
+        "second half": stretches["last"] > context / 2,
+    }
+    for variant, own in stretches.groupby("variant", sort=False):
+        losses = {name: _mean(own[within[own.index]]) for name, within in parts.items()}
+        flops = own.flops.iloc[0]
+        rows.append({"variant": variant, "flops": "" if np.isnan(flops) else format_count(flops), **losses})
+    return pd.DataFrame(rows)
+
+
+def _mean(stretches: pd.DataFrame) -> str:
+    return f"{np.average(stretches.loss, weights=stretches.tokens):.3f}" if len(stretches) else ""
+
+
+def _references(study: Table, stretches: pd.DataFrame) -> list[str]:
+    if (references := read_references(study)).empty:
+        return []
+    return [
+        f"The {row['model']} model (Kneser-Ney) has counted {format_count(row['tokens'])} tokens. "
+        f"On the same windows its loss is {row['loss']:.3f}"
+        + ("." if np.isnan(row["bits_per_byte"]) else f", or {row['bits_per_byte']:.3f} bits per byte.")
+        for row in references.merge(stretches[TEXT].iloc[:1]).to_dict("records")
+    ]
