@@ -1,8 +1,9 @@
 from . import plots as plots
 from .advice.allocation import allocate as allocate
 from .advice.approaches import approaches as approaches
+from .advice.comparison import compare as compare
 from .advice.lifetime import cheapest as cheapest
-from .advice.multiplier import compare as compare
+from .advice.rates import rate_checks as rate_checks
 from .errors import AnalysisError as AnalysisError
 from .fitting.procedure import fit as fit
 from .fitting.result import Fit as Fit

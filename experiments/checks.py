@@ -44,7 +44,10 @@ class Forecasts:
         if self._path(job).exists():
             return
         grid = table.query("variant == @job.point.variant and role == 'fit' and status == 'done'")
-        target = pd.DataFrame([describe(job.point)], columns=["params", "tokens", "flops"], dtype=float)
+        check = describe(job.point)
+        if set(grid["objective"]) - {check["objective"]}:
+            raise analysis.AnalysisError(f"Not all of its grid has its objective, {check['objective']}.")
+        target = pd.DataFrame([check], columns=["params", "tokens", "flops"], dtype=float)
         forecast = analysis.predict(grid, at=target)
         record = {key: float(forecast.predictions[key].iloc[0]) for key in ("loss", "low", "high")}
         origin = {"made": datetime.now(UTC).isoformat(timespec="seconds"), "from_runs": list(grid["run"])}

@@ -2,24 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
+from statistics import median_high
 from typing import Any, Literal, NamedTuple
 
 from analysis.counts import format_count
 from experiments.study import Size, Study, Variant
-from scaling.config import digest
+from scaling.config import BY_RULE, digest
 from scaling.data.config import CorpusConfig, TokenizerConfig
-from scaling.data.tokenizer import Tokenizer, symbol_tokenizer
+from scaling.data.tokenizers import load_tokenizer
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.model.dial import shape_for
-from scaling.objectives import Objective, Replies
+from scaling.objectives import Diffusion, Objective, Replies
 from scaling.tasks import Generated
 from scaling.train.layout import Execution
 from scaling.train.run import Recipe, Run
 
 MAX_RUNS = 10_000
 
-type Role = Literal["fit", "check"]
+type Role = Literal["fit", "check", "rate"]
 type Shapes = dict[str, dict[str, Any]]
 """The dial's answers so far. A study folder keeps them, so that a new dial changes no old model."""
 
@@ -30,14 +33,22 @@ class Data(NamedTuple):
     task: Generated | None  # which stands in for both
 
     def __str__(self) -> str:
-        return f"{self.task.name} ({self.task.form})" if self.task else self.corpus.source
+        name, form = (self.task.name, self.task.form) if self.task else (self.corpus.source, self.tokenizer)
+        return f"{name} ({form})"
 
     @property
     def vocab_size(self) -> int:
         if self.task:
             return symbol_tokenizer(self.task.symbols()).vocab_size
         path = self.tokenizer.path
-        return Tokenizer.load(path).vocab_size if path else self.tokenizer.vocab_size
+        return load_tokenizer(path).vocab_size if path else self.tokenizer.size
+
+
+class Neighbour(NamedTuple):
+    """What a run of a rate check is: another run, at a multiple of its rate."""
+
+    of: Run
+    multiple: float
 
 
 class Point(NamedTuple):
@@ -49,6 +60,12 @@ class Point(NamedTuple):
     data: Data
     execution: Execution
     branched: bool
+    rate_factor: float | None = None  # None where the study fixes the rate itself
+    neighbour: Neighbour | None = None
+
+    @property
+    def rate_multiple(self) -> float:
+        return self.neighbour.multiple if self.neighbour else 1.0
 
     @property
     def params(self) -> int:
@@ -57,7 +74,8 @@ class Point(NamedTuple):
     def __str__(self) -> str:
         variant = "" if self.variant == "base" else f"{self.variant}: "
         seed = f", seed {self.run.recipe.seed}" if self.run.recipe.seed else ""
-        return f"{variant}{format_count(self.params)} on {format_count(self.run.tokens)} tokens{seed}"
+        rate = f", at {self.rate_multiple:g}x the rate" if self.neighbour else ""
+        return f"{variant}{format_count(self.params)} on {format_count(self.run.tokens)} tokens{seed}{rate}"
 
 
 def describe(point: Point) -> dict[str, Any]:
@@ -67,6 +85,8 @@ def describe(point: Point) -> dict[str, Any]:
         "variant": point.variant,
         "role": point.role,
         "seed": recipe.seed,
+        "objective": _with_settings(recipe.objective),
+        "architecture": recipe.model.architecture,
         **recipe.counts._asdict(),
         "tokens": run.tokens,
         "flops": run.flops,
@@ -76,8 +96,16 @@ def describe(point: Point) -> dict[str, Any]:
         "steps": run.steps,
         "batch_tokens": recipe.training.batch_tokens,
         "learning_rate": recipe.optimizer.learning_rate,
+        "rate_factor": point.rate_factor,
+        "rate_multiple": point.rate_multiple,
         "optimizer": recipe.optimizer.name,
     }
+
+
+def _with_settings(objective: Objective) -> str:
+    """Such as "masked rate=0.3": another setting gives another loss."""
+    settings = objective.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    return " ".join([objective.name, *(f"{key}={value}" for key, value in settings.items())])
 
 
 def build_grid(study: Study, shapes: Shapes | None = None) -> list[Point]:
@@ -97,6 +125,8 @@ def build_grid(study: Study, shapes: Shapes | None = None) -> list[Point]:
             p.role == "check",
             p.params,
             variants.index(p.variant),
+            p.role == "rate",
+            p.rate_multiple,
             p.run.recipe.seed,
             p.run.tokens,
         ),
@@ -107,7 +137,8 @@ def idle_overrides(points: list[Point]) -> list[str]:
     """Warnings of variants that do not differ. Their equal losses would read as "no effect"."""
     runs, twins = defaultdict(set), defaultdict(list)
     for point in points:
-        runs[point.variant].add((point.data, point.run))
+        if not point.neighbour:
+            runs[point.variant].add((point.data, point.run))
     for variant, own in runs.items():
         twins[frozenset(own)].append(variant)
     return [
@@ -135,31 +166,50 @@ def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
     settings = variant.settings
     data = Data(settings.corpus, settings.tokenizer, settings.task)
     vocab_size = data.vocab_size
+
+    def at(role: Role, size: Size, model: ModelConfig, tokens: float, seed: int) -> Point:
+        ratio = size.tuned_for if settings.branches else tokens / size.objective.count_params(model).params
+        optimizer, training = size.rules.apply(model, size.optimizer, size.training, ratio)
+        recipe = Recipe(objective=size.objective, model=model, optimizer=optimizer, training=training)
+        run = Run(recipe=recipe.replace(seed=seed), steps=max(1, round(tokens / training.batch_tokens)))
+        factor = size.rules.rate_factor if size.optimizer.learning_rate == BY_RULE else None
+        return _past_warmup(Point(variant.name, role, run, data, size.execution, settings.branches, factor))
+
+    def shaped(size: Size) -> tuple[Size, ModelConfig]:
+        _require_match(size, data.task)
+        return size, _shape(size, vocab_size, shapes)
+
     roles: dict[Role, tuple[Size, ...]] = {"fit": variant.fit, "check": variant.check}
     for role, sizes in roles.items():
-        for size in sizes:
-            _require_match(size, data.task)
-            model = _shape(size, vocab_size, shapes)
-            params = size.objective.count_params(model).params
-            for tokens in _budgets(size, model, role):
-                ratio = size.tuned_for if settings.branches else tokens / params
-                optimizer, training = size.rules.apply(model, size.optimizer, size.training, ratio)
-                recipe = Recipe(objective=size.objective, model=model, optimizer=optimizer, training=training)
-                steps = max(1, round(tokens / training.batch_tokens))
-                for seed in settings.seeds:
-                    run = Run(recipe=recipe.replace(seed=seed), steps=steps)
-                    yield _past_warmup(
-                        Point(variant.name, role, run, data, size.execution, settings.branches)
-                    )
+        for size, model in map(shaped, sizes):
+            for tokens, seed in product(_budgets(size, model, role), settings.seeds):
+                yield at(role, size, model, tokens, seed)
+
+    # The smallest size is the cheapest, and its middle budget is nearest to all the others.
+    size, model = min(map(shaped, variant.fit), key=lambda own: own[0].objective.count_params(own[1]).params)
+    tokens = median_high(_budgets(size, model, "fit"))
+    for multiple, seed in product(settings.rate_check, settings.seeds):
+        own, other = (at("rate", each, model, tokens, seed) for each in (size, _at_rate(size, multiple)))
+        if other.run != own.run:
+            yield other._replace(neighbour=Neighbour(own.run, multiple))
+
+
+def _at_rate(size: Size, multiple: float) -> Size:
+    """By the setting that a user would change, so that a study which does so finds this run trained."""
+    if size.optimizer.learning_rate == BY_RULE:
+        return size.replace(rules=size.rules.replace(rate_factor=size.rules.rate_factor * multiple))
+    return size.replace(
+        optimizer=size.optimizer.replace(learning_rate=size.optimizer.learning_rate * multiple)
+    )
 
 
 def _require_match(size: Size, task: Generated | None) -> None:
     objective, context = size.objective, size.model.context
     if isinstance(objective, Replies) and not task:
         raise UserError(f"The objective {objective.name} trains on a task, and the study names none.")
-    if task and not isinstance(objective, Replies):
+    if task and not isinstance(objective, Replies | Diffusion):
         raise UserError(
-            f"The objective {objective.name} trains on a corpus. For a task use replies or verify."
+            f"The objective {objective.name} trains on a corpus. For a task use replies, verify or diffusion."
         )
     if task and context < task.context_needed():
         raise UserError(

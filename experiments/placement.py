@@ -33,7 +33,7 @@ class Trunk:
 
     @property
     def role(self) -> Role:
-        return self.points[0].role
+        return _stage(self.points[0])
 
     @property
     def flops(self) -> int:
@@ -67,11 +67,16 @@ def trunks_of(points: list[Point]) -> list[Trunk]:
     for point, steps in zip(points, steps_to_execute(points), strict=True):
         if (point.data, point.run) not in seen:
             seen.add((point.data, point.run))
-            members[point.role, point.data, point.run.trunk if point.branched else point.run].append(
+            members[_stage(point), point.data, point.run.trunk if point.branched else point.run].append(
                 (point, steps)
             )
     in_order = (sorted(own, key=lambda member: member[0].run.fork) for own in members.values())
     return [Trunk(*zip(*own, strict=True)) for own in in_order]
+
+
+def _stage(point: Point) -> Role:
+    """A rate check trains with the grid, and may share a trunk with another variant's."""
+    return "check" if point.role == "check" else "fit"
 
 
 def place(trunks: list[Trunk], machine: Machine) -> list[Slot]:

@@ -25,7 +25,12 @@ def _listed(value: Any) -> Any:
     return () if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+def _multiples(value: Any) -> Any:
+    return (0.5, 2.0) if value is True else () if value is False else value
+
+
 type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+type RateMultiples = Annotated[Several[Amount], BeforeValidator(_multiples)]
 
 
 class Size(Config):
@@ -58,6 +63,7 @@ class Settings(Size):
     check: Several[Any] = ()
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0,)
     branches: bool = True
+    rate_check: RateMultiples = later(())
     corpus: CorpusConfig = CorpusConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     task: GeneratedTask | None = later(None)

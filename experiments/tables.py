@@ -15,10 +15,11 @@ from scaling.accounting.hardware import mfu
 from scaling.files import write_atomically
 
 COLUMNS = [
-    *("run", "trunk", "variant", "role", "status", "seed"),
+    *("run", "trunk", "variant", "role", "status", "seed", "objective", "architecture"),
     *("params", "params_total", "params_blocks", "tokens", "unique_tokens", "flops", "flops_6nd"),
-    *("loss", "bits_per_byte", "forecast", "forecast_low", "forecast_high"),
+    *("loss", "bits_per_byte", "likelihood", "forecast", "forecast_low", "forecast_high"),
     *("width", "depth", "steps", "batch_tokens", "learning_rate", "optimizer", "precision", "attention"),
+    *("rate_factor", "rate_multiple", "rate_check_of"),
     *("devices", "device_kind", "seconds", "tokens_per_second", "mfu", "memory_bytes"),
     *("corpus", "tokenizer", "rehearsal", "reason"),
 ]
@@ -75,6 +76,8 @@ class RunsTable:
             "tokenizer": f"v{manifest.tokenizer}",
             "rehearsal": self._rehearsal,
         }
+        if job.point.neighbour:
+            row["rate_check_of"] = job.point.neighbour.of.name(job.store)
         if job.point.role == "check" and (stored := self._forecasts.stored(job)):
             row |= {
                 "forecast": stored["loss"],
@@ -87,6 +90,8 @@ class RunsTable:
                 "flops_6nd": 6 * job.point.params * result.tokens,
                 "attention": result.layout["attention"],
             }
+            if "bits_per_byte" in result.scores:
+                row["likelihood"] = run.recipe.objective.likelihood
             if result.seconds_per_step:
                 row["tokens_per_second"] = run.recipe.training.batch_tokens / result.seconds_per_step
                 if peak := self._hardware.peak_tflops_of(result.device_kind):

@@ -14,7 +14,7 @@ from analysis.forecast.influence import influence_notes
 from analysis.summary import Block, Summarised, records
 from analysis.tables import Runs, Table, read_runs, read_targets
 from analysis.tables.grid import beyond_the_table
-from analysis.tables.reader import Reading
+from analysis.tables.reader import Reading, require_same_loss
 
 FORMAT = 1
 
@@ -130,5 +130,8 @@ def predict(
         targets = pd.DataFrame(dict(zip(asked, np.broadcast_arrays(*asked.values()), strict=True)))
     else:
         targets = read_targets(at, reading.get("columns"))
-    forecaster = Forecaster(read_runs(table, **reading))
+    runs = read_runs(table, **reading)
+    if at is not None:
+        require_same_loss(runs, at)
+    forecaster = Forecaster(runs)
     return Forecast(forecaster.at(targets), forecaster)

@@ -1,8 +1,10 @@
 """The frontier as the runs themselves show it, with no law."""
 
 import numpy as np
+import pandas as pd
 
 from analysis.arrays import Rows
+from analysis.tables.runs import Runs, clusters
 
 
 def lower_hull(compute: Rows, loss: Rows) -> list[int]:
@@ -19,6 +21,17 @@ def lower_hull(compute: Rows, loss: Rows) -> list[int]:
             corners.pop()
         corners.append(row)
     return corners
+
+
+def best_runs(runs: Runs) -> pd.DataFrame:
+    """By rising FLOPs, the runs that none as cheap beats, with seeds averaged.
+
+    Unlike the hull, a line through them does not cut under a curve that stalls and then falls.
+    """
+    columns = [name for name in ("flops", "loss", "accuracy") if name in runs.frame]
+    means = runs.frame.groupby(["params", "tokens"])[columns].mean().reset_index(drop=True)
+    best = means.loc[means.groupby(clusters(means.flops.to_numpy())).loss.idxmin()]
+    return best[best.loss <= best.loss.cummin()]
 
 
 def excess_over_hull(compute: Rows, loss: Rows) -> Rows:

@@ -7,8 +7,10 @@ from typing import Unpack
 
 import pandas as pd
 
-from analysis.advice.multiplier import compare
+from analysis.advice.rates import rate_checks
 from analysis.counts import Counts, positive_counts
+from analysis.report.comparison import describe_comparison
+from analysis.report.positions import describe_positions
 from analysis.report.render import render, web_page
 from analysis.report.sampling import study_sampling
 from analysis.report.sections import Section, describe
@@ -28,11 +30,7 @@ def write_report(
     out, budgets = web_page(out), positive_counts("flops", flops)
     groups = read_groups(table, by, **reading)
     recipes = {name: describe(table, runs, budgets, brief=len(groups) > 1) for name, runs in groups.items()}
-    comparison = Section("Compute multipliers")
-    if len(groups) > 1:
-        with comparison.explaining_failure():
-            found = compare(table, by=by, **reading)
-            comparison.blocks += [*found.summary()[:2], *found.remarks]
+    comparison = describe_comparison(table, by, **reading) if len(groups) > 1 else []
 
     return render(
         out,
@@ -41,7 +39,11 @@ def write_report(
         diverged=[
             row["run"] for runs in groups.values() for row in runs.left_out if "diverged" in row["reason"]
         ],
-        comparison=comparison,
+        comparison=[
+            *comparison,
+            describe_positions(table),
+            Section("Rate checks", blocks=rate_checks(table).summary()),
+        ],
         recipes=recipes,
         sampling=study_sampling(table),
     )

@@ -1,6 +1,6 @@
 """Read a table into runs: pick columns, filter rows, and keep different recipes apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -11,10 +11,19 @@ from analysis.summary import listing
 from analysis.tables.conditions import matching
 from analysis.tables.doubts import doubts
 from analysis.tables.files import Table, read_cells
-from analysis.tables.headers import find_header
+from analysis.tables.headers import find_header, quantity_of
 from analysis.tables.quantities import SCALE, choose_headers, parse_quantities, read_quantities
 from analysis.tables.runs import Runs
-from analysis.tables.selection import LABELS, column_like, reasons_to_leave_out, separating_columns
+from analysis.tables.selection import (
+    JOINT,
+    LABELS,
+    column_like,
+    incomparable,
+    label_columns,
+    meaning_of,
+    reasons_to_leave_out,
+    separating_columns,
+)
 
 LOSS_AND_SCALE = ("params", "tokens", "loss")
 TARGET = (*SCALE, "unique_tokens")
@@ -27,7 +36,7 @@ class Reading(TypedDict, total=False):
     columns: Mapping[str, str]  # {"loss": "eval/c4"}
     where: str | Sequence[str]  # ["variant=base", "params<1B"]
     include_checks: bool  # use the runs that were held out to check a forecast
-    pool: bool  # fit several corpora, tokenizers or variants as one
+    pool: bool  # fit several corpora or variants as one
 
 
 def read_runs(table: Table | Runs, needs: Sequence[str] = LOSS_AND_SCALE, **reading: Unpack[Reading]) -> Runs:
@@ -45,9 +54,13 @@ def read_groups(
     table: Table,
     by: str | Sequence[str] | None = None,
     needs: Sequence[str] = LOSS_AND_SCALE,
+    scores: Callable[[str], object] = lambda header: False,
     **reading: Unpack[Reading],
 ) -> dict[str, Runs]:
-    """The runs of each group, by name. `by` defaults to the columns that show different recipes."""
+    """The runs of each group, by name. `by` defaults to the columns that show different recipes.
+
+    The columns that `scores` picks come along under their own headers.
+    """
     refuse_unknown(reading, Reading)
     cells = read_cells(table)
     if cells.empty:
@@ -71,18 +84,29 @@ def read_groups(
             found := [header for rows in _split(cells, by).values() for header in separating(rows)]
         ):
             by.append("variant" if "variant" in found else found[0])
+    others = {
+        header: parse_quantities(cells, {quantity_of(header) or "loss": header}).iloc[:, 0]
+        for header in filter(scores, cells.columns)
+        if header not in values
+    }
     groups = {}
     for name, rows in _split(cells, several(by)).items():
         notes = remarks + _notes(cells.loc[rows], values.loc[rows][reasons[rows] == ""], headers)
+        runs = _collect(cells.loc[rows], values.assign(**others).loc[rows], reasons[rows], headers, notes)
         for header in separating(rows):
             mixture = f"The column {header!r} holds {listing(map(repr, cells.loc[rows, header].unique()))}"
+            one = f"{header}={cells.loc[rows[0], header]}"
+            ways = f"Take each with --group-by '{header}', or one with --where '{one}'"
+            if "loss" in needs and (label := meaning_of(header)) in incomparable(runs.frame, headers["loss"]):
+                raise AnalysisError(
+                    f"{mixture}, and losses of different {label}s cannot share a law. {ways}."
+                )
             if not reading.get("pool"):
                 raise AnalysisError(
-                    f"{mixture}, which one law should not span. Take each with --group-by '{header}', "
-                    f"one with --where '{header}={cells.loc[rows[0], header]}', or all as one with --pool."
+                    f"{mixture}, which one law should not span. {ways}, or all as one with --pool."
                 )
-            notes.append(f"{mixture}; they are pooled.")
-        groups[name] = _collect(cells.loc[rows], values.loc[rows], reasons[rows], headers, notes)
+            runs.notes.append(f"{mixture}; they are pooled.")
+        groups[name] = runs
     return groups
 
 
@@ -99,6 +123,19 @@ def read_targets(table: Table, columns: Mapping[str, str] | None = None) -> pd.D
         for row in cells.index[(cells[header] != "") & ~(values[quantity] > 0)]:
             raise AnalysisError(f"Cannot forecast {row}: {header} is {cells.loc[row, header]!r}.")
     return values.reindex(columns=TARGET).reset_index(drop=True)
+
+
+def require_same_loss(runs: Runs, targets: Table) -> None:
+    """A law of one objective and tokenizer says nothing about the loss of another."""
+    asked = label_columns(read_cells(targets))
+    own = runs.frame.reindex(columns=asked.columns, fill_value="")
+    for label in incomparable(pd.concat([own, asked]), runs.headers.get("loss", "")):
+        known = {part for value in own[label] for part in value.split(JOINT)}
+        for value in asked[label][asked[label] != ""]:
+            if known != {""} and not known >= set(value.split(JOINT)):
+                raise AnalysisError(
+                    f"A law for the {label} {own[label][0]!r} cannot forecast runs of {value!r}."
+                )
 
 
 def refuse_unknown(options: Mapping[str, object], known: type) -> None:
@@ -133,7 +170,6 @@ def _collect(
     repeats = values[reasons == ""].duplicated().reindex(values.index, fill_value=False)
     reasons = reasons.mask(repeats, "repeats an earlier row")
     names = names.mask(names.duplicated(keep=False), names + " (" + cells.index.to_series() + ")")
-    labels = {label: column_like(cells, pattern) for label, pattern in LABELS.items()}
-    frame = values.assign(run=names, **labels)[reasons == ""]
+    frame = pd.concat([values.assign(run=names), label_columns(cells)], axis=1)[reasons == ""]
     left_out = [{"run": name, "reason": why} for name, why in zip(names, reasons, strict=True) if why]
     return Runs(frame.reset_index(drop=True), headers, left_out, notes)

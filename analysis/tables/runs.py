@@ -28,7 +28,7 @@ def clusters(values: Rows, within: float = SAME_SIZE) -> Int[np.ndarray, "rows"]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Runs(Summarised):
-    frame: pd.DataFrame  # a float for each quantity; run (unique), curve (as named), trunk, corpus, tokenizer
+    frame: pd.DataFrame  # a float for each quantity; run (unique); and the LABELS of selection.py
     headers: dict[str, str] = field(default_factory=dict)  # where each quantity was read from
     left_out: list[dict[str, str]] = field(default_factory=list)  # each with run and reason
     notes: list[str] = field(default_factory=list)

@@ -12,6 +12,7 @@ from analysis.tables.runs import clusters
 FINISHED = {"", "done", "finished", "complete", "completed", "success", "succeeded", "successful", "ok"}
 TOTALS = {"total", "totals", "sum", "average", "mean", "median"}
 YES, NO = {"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"}
+RATE_CHECK = "a rate check"
 
 _WHICH = "( (name|id|type|kind|version|source|path|dir|file))*"
 LABELS = {
@@ -19,7 +20,14 @@ LABELS = {
     "trunk": "trunk",
     "corpus": "corpus",
     "tokenizer": rf"(.* )?(tokeni[sz]er{_WHICH}|vocab(ulary)?( size)?)",
+    "objective": r"(recipe |config )?((pre ?)?train(ing)? )?objective( name| type)?",
+    "likelihood": "likelihood",
 }
+MEANING = ("objective", "tokenizer")  # the labels that decide what a loss is a loss of
+JOINT = " | "
+PER_BYTE = re.compile(r"\b(bpb|per byte)\b")
+PROBE = re.compile(r"probe_(?P<name>.+?)(?<!_floor)(?<!_majority)_loss")
+SCORES = re.compile(r"probe_.+_(loss|accuracy)")
 # Losses from different values of these columns lie on different curves.
 SEPARATES = re.compile(
     r"(.* )?(corpus|corpora|data ?set|data|mix|mixture|tokeni[sz]er|vocab(ulary)?( size)?|sheet)( name| id)?"
@@ -47,7 +55,8 @@ def reasons_to_leave_out(
     def leave_out(rows: pd.Series, reason: str | pd.Series) -> None:
         reasons.mask(rows & (reasons == ""), reason, inplace=True)
 
-    status = column_like(cells, r"(run )?(status|state)")
+    role, status = column_like(cells, "role").str.lower(), column_like(cells, r"(run )?(status|state)")
+    leave_out(role == "rate", RATE_CHECK)
     leave_out(~status.map(words_of).isin(FINISHED), "status is " + status)
     for pattern, answers, reason in [
         ("diverged|failed|crashed", YES, "marked as diverged or failed"),
@@ -55,7 +64,7 @@ def reasons_to_leave_out(
     ]:
         leave_out(column_like(cells, f"(is |has )?({pattern})").str.lower().isin(answers), reason)
     if not include_checks:
-        leave_out(column_like(cells, "role").str.lower().isin(["check", "target"]), "held out as a check")
+        leave_out(role.isin(["check", "target"]), "held out as a check")
     leave_out(cells.iloc[:, 0].str.lower().str.rstrip(":").isin(TOTALS), "a summary of other rows")
     step = column_like(cells, r"(.* )?global step|step").map(parse_number).astype(float)
     last_step = column_like(cells, r"(.* )?(max|total|num train) steps").map(parse_number).astype(float)
@@ -66,6 +75,33 @@ def reasons_to_leave_out(
     return reasons
 
 
+def label_columns(cells: pd.DataFrame) -> pd.DataFrame:
+    """Of several columns for what a loss means, such as "tokenizer" and "vocab_size", all count."""
+    labels = pd.DataFrame({label: column_like(cells, pattern) for label, pattern in LABELS.items()})
+    for label in MEANING:
+        like = [_named(cells[header], label) for header in cells.columns if meaning_of(header) == label]
+        if like:
+            labels[label] = [JOINT.join(filter(None, parts)) for parts in zip(*like, strict=True)]
+    return labels
+
+
+def meaning_of(header: str) -> str | None:
+    return next((label for label in MEANING if re.fullmatch(LABELS[label], words_of(header))), None)
+
+
+def _named(column: pd.Series, label: str) -> pd.Series:
+    """A tuner such as Optuna logs the value that it minimises as "objective", and that names nothing."""
+    is_value = column.str.fullmatch(r"(?i)[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)")
+    return column.mask(is_value, "") if label == "objective" else column
+
+
+def incomparable(labels: pd.DataFrame, loss_header: str) -> list[str]:
+    """The labels, of objective and tokenizer, whose differences keep these losses off one axis."""
+    if PER_BYTE.search(words_of(loss_header)) or PROBE.fullmatch(loss_header):
+        return []
+    return [label for label in MEANING if len(set(labels[label]) - {""}) > 1]
+
+
 def separating_columns(cells: pd.DataFrame, sizes: pd.Series, used: Sequence[str]) -> list[str]:
     """The columns which show that these rows come from several corpora, tokenizers or recipes."""
     distinct = ~cells.duplicated()
@@ -73,6 +109,8 @@ def separating_columns(cells: pd.DataFrame, sizes: pd.Series, used: Sequence[str
 
     def separates(header: str) -> bool:
         words, labels = words_of(header), cells[header]
+        if meaning_of(header) == "objective":
+            return _named(labels, "objective").nunique() > 1
         if SEPARATES.fullmatch(words):
             return labels.nunique() > 1
         if MAY_SEPARATE.fullmatch(words) and 1 < labels.nunique() < len(labels):

@@ -11,9 +11,17 @@ from experiments.cli.table_options import print_answer, table_options
 @click.option("--baseline", metavar="NAME", help="By default the variant named base, or else the first.")
 @click.option("--flops", multiple=True, metavar="COUNT", help="Budgets at which to compare.")
 @click.option("--law", help="By default additive, or saturating-flops for a ladder along one line.")
+@click.option(
+    "--yardstick",
+    metavar="NAME",
+    help="loss, bits_per_byte or a probe's name. By default all that are honest.",
+)
 @json_option
 def compare(as_json: bool, **options: Any) -> None:
-    """How many times more FLOPs the baseline needs to match each other variant in TABLE."""
+    """How many times more FLOPs the baseline needs to match each other variant in TABLE, and who leads where.
+
+    Variants are compared by loss where their losses are one quantity, else by bits per byte and by probes.
+    """
     import analysis
 
     print_answer(analysis.compare(**options), as_json)

@@ -30,10 +30,11 @@ def sweep(
     """Train a study, and write runs.csv and report.html. Run it again to resume or to grow it.
 
     STUDY is a YAML file or a bundled name: demo, isoflop, ladder-10m-1b, reasoning or tune. The exit
-    status is 3 if a run diverged or a check could not be forecast.
+    status is 3 if a run diverged, unless it only tried another rate, or if a check could not be forecast.
     """
     part = int(part) if part and part.isdecimal() else part
     with resumable():
+        from analysis import rate_checks
         from experiments.sweeping import sweep
         from scaling.train.hosts import is_leader
 
@@ -42,14 +43,17 @@ def sweep(
         return print_json({"table": os.path.join(out, "runs.csv")}) if as_json else None
     runs: list[dict[Any, Any]] = table.astype(object).where(table.notna(), None).to_dict("records")
     files = {"table": os.path.join(out, "runs.csv"), "report": os.path.join(out, "report.html")}
+    rates = rate_checks(table)
     if as_json:
-        print_json(files | {"runs": runs})
+        print_json(files | {"runs": runs} | rates.to_dict())
     else:
+        for check in rates.checks:
+            click.echo(check.verdict)
         for run in runs:
             if run["role"] == "check" and run["status"] == "done":
                 click.echo(_verdict(run))
         click.echo("Wrote {table} and {report}.".format(**files))
-    if unfinished := [run["status"] for run in runs if run["status"] != "done"]:
+    if unfinished := [run["status"] for run in runs if run["status"] != "done" and run["role"] != "rate"]:
         diverged, pending = unfinished.count("diverged"), unfinished.count("pending")
         click.echo(
             f"{diverged} run(s) diverged and {pending} did not train. No fit uses them.",

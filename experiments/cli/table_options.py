@@ -63,7 +63,7 @@ def table_options[Command: Callable[..., Any]](command: Command) -> Command:
         roles="params, tokens, flops, loss",
         conditions="variant=base, 'params<1B'",
         group="recipe",
-        pooled="corpora, tokenizers",
+        pooled="corpora",
     )
     return click.argument("table", type=click.Path())(reading(checks(command)))
 

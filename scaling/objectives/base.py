@@ -1,7 +1,7 @@
 """All that the training loop knows about an objective."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -36,6 +36,7 @@ class Objective(Config):
 
     architecture: ClassVar[Architecture] = "decoder"
     masks_attention: ClassVar[bool] = False  # by a rule of its own, which the fused kernels do not take
+    likelihood: ClassVar[Literal["exact", "bound"]] = "exact"  # what its bits per byte are, if it has any
 
     def adapt(self, model: ModelConfig) -> ModelConfig:
         """The model as a study gives it, made fit for this objective or refused. The dial comes after.

@@ -162,9 +162,9 @@ def test_the_multipliers_interval_holds_the_truth(ladder, true_loss):
 def test_losses_that_cannot_be_compared_get_no_multiplier(study):
     folder = study(lambda runs: runs.assign(tokenizer=runs.variant), variants=("a", "b"))
     with pytest.raises(AnalysisError, match="different tokenizers"):
-        compare(folder)
-    in_bits = compare(folder, columns={"loss": "bits_per_byte"})
-    assert in_bits.multipliers.multiplier.tolist() == approx([1, 1], rel=2e-3)
+        compare(folder, columns={"loss": "loss"})
+    in_bits = compare(folder).multipliers
+    assert (set(in_bits.yardstick), list(in_bits.multiplier)) == ({"bits_per_byte"}, approx([1, 1], rel=2e-3))
     with pytest.raises(AnalysisError, match="different corpora"):
         compare(study(lambda runs: runs.assign(corpus=runs.variant), variants=("a", "b")))
 
@@ -212,7 +212,7 @@ def test_one_recipe_on_two_grids_has_a_multiplier_of_one(ladder):
     comparison = compare(pd.concat([base, ladder(ratios=(20,)).assign(variant="same")]))
     assert comparison.multipliers.multiplier.tolist() == approx([1, 1], rel=0.01)
     other = compare(pd.concat([base, ladder(ratios=(100,)).assign(variant="same")]))
-    assert "differ in tokens per parameter" in other.remarks[0]
+    assert "differ in tokens per parameter" in str(other)
 
 
 def test_an_unfinished_variant_does_not_stop_the_others(ladder, true_loss):
@@ -220,7 +220,7 @@ def test_an_unfinished_variant_does_not_stop_the_others(ladder, true_loss):
         pd.concat([two_recipes(ladder, true_loss, 1.8), ladder()[:2].assign(variant="late")])
     )
     assert comparison.multipliers.multiplier.tolist() == approx([1.8, 1.8], rel=0.01)
-    assert comparison.remarks == ["late is left out: it has 2 usable runs."]
+    assert "late is left out: it has 2 usable runs." in comparison.notes
 
 
 @pytest.mark.parametrize("header", ["vocab", "Tokenizer type"])

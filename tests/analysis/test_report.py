@@ -95,6 +95,7 @@ def test_figures_draw_on_the_axes_given_or_make_their_own(study):
         "plot_optima": approaches(fitted),
         "plot_forecast": forecast,
         "plot_backtest": forecast,
+        "plot_variants": pd.concat([fitted.runs.frame.assign(variant=name) for name in "ab"]),
     }
     for name in [
         name for name in plots.__all__ if getattr(plots, name).__module__ != plots.sampling.__name__

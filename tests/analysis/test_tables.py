@@ -216,7 +216,11 @@ def test_several_recipes_are_never_one_fit_by_accident(clean, header):
         read_runs(table)
     assert {name: len(runs) for name, runs in read_groups(table).items()} == {"NA": 25, "0.10": 25}
     assert read_runs(table, where=f"{header}=NA")["loss"].tolist() == clean.loss.tolist()
-    assert "pooled" in str(read_runs(table, pool=True))
+    if "oken" in header or "vocab" in header:
+        with pytest.raises(AnalysisError, match="different tokenizers cannot share a law"):
+            read_runs(table, pool=True)
+    else:
+        assert "pooled" in str(read_runs(table, pool=True))
 
 
 def test_a_column_of_unknown_meaning_that_splits_the_runs_is_pointed_out(clean):

@@ -1,0 +1,215 @@
+"""Variants on one yardstick: where each stands at equal FLOPs, its law, its multiplier, and crossovers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis.advice.multiplier import LARGEST_MULTIPLIER, Crossover, crossovers, frontier, multipliers
+from analysis.counts import format_count
+from analysis.errors import AnalysisError
+from analysis.fitting.procedure import fit
+from analysis.fitting.resampling import LEVEL
+from analysis.fitting.result import Fit
+from analysis.frontier.hull import best_runs
+from analysis.laws import find_law
+from analysis.summary import Block, Summarised, format_range, json_safe, listing, records
+from analysis.tables.grid import LINE_HALF_WIDTH, why_no_split
+from analysis.tables.yardsticks import Groups, Yardstick
+
+FEWEST_RUNS = 4  # for a saturating law, with one to spare
+REACH = 100  # crossovers are sought up to so many times the largest run
+MOST_FOR_ALL_PAIRS = 12  # more variants than this are each held against the baseline alone
+MULTIPLIER_COLUMNS = ["flops", "loss", "multiplier", "low", "high", "extrapolated", "determined", "variant"]
+INTERVAL = f"{LEVEL:.0%} interval"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Contest(Summarised):
+    yardstick: Yardstick
+    baseline: str
+    standings: pd.DataFrame  # variant, flops, loss, and a probe's accuracy: read off the runs, best first
+    fits: dict[str, Fit]
+    multipliers: pd.DataFrame  # MULTIPLIER_COLUMNS
+    crossovers: list[Crossover]
+    remarks: list[str]  # on the variants and runs that are not compared
+
+    def summary(self) -> list[Block]:
+        return [*self.at_equal_flops(), *self.by_laws()]
+
+    def at_equal_flops(self) -> list[Block]:
+        rows, yardstick = self.standings, self.yardstick
+        if rows.empty:
+            return [f"{yardstick.title}: the variants' runs have no FLOPs in common.", *yardstick.remarks]
+        table = {"variant": rows.variant.map(yardstick.label), "value": rows.loss.map("{:.4f}".format)}
+        if "accuracy" in rows:
+            table["accuracy"] = rows.accuracy.map("{:.1%}".format)
+        references = [f" {name}: {value:.4f}." for name, value in yardstick.references.items()]
+        return [
+            f"{yardstick.title} at {format_count(rows.flops.iloc[0])} FLOPs, between each variant's best "
+            f"runs. Less is better.{''.join(references)}",
+            pd.DataFrame(table),
+            *yardstick.remarks,
+        ]
+
+    def by_laws(self) -> list[Block]:
+        if self.multipliers.empty:
+            return [*self.remarks, "So these runs determine no compute multipliers and no crossovers."]
+        law = self.fits[self.baseline].law
+        sizing = "as it was run" if law.inputs == ("flops",) else "at its best size"
+        return [
+            f"Each variant's law, {law.formula}, with the {INTERVAL} of each exponent:",
+            pd.DataFrame(
+                [{"variant": self.yardstick.label(name)} | _cells(self.fits[name]) for name in self.fits]
+            ),
+            f"Compute multipliers: 2 means that {self.baseline} needs twice the FLOPs to match the variant, "
+            f"with each {sizing}.",
+            self._multiplier_table(),
+            *self._crossover_sentences(),
+            *self.remarks,
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        laws = {
+            name: {"law": each.law.name, "coefficients": each.coefficients, "intervals": each.intervals}
+            for name, each in self.fits.items()
+        }
+        return json_safe(
+            {
+                "name": self.yardstick.name,
+                "variants": list(self.yardstick.groups),
+                "bounds": self.yardstick.bounds,
+                "references": self.yardstick.references,
+                "baseline": self.baseline,
+                "standings": records(self.standings),
+                "laws": laws,
+                "multipliers": records(self.multipliers),
+                "crossovers": [each._asdict() | {"determined": each.determined} for each in self.crossovers],
+            }
+        )
+
+    def _multiplier_table(self) -> pd.DataFrame:
+        def cells(row: Any) -> list[str]:
+            flops = format_count(row.flops) + " (extrapolated)" * row.extrapolated
+            if not 0 < row.multiplier < np.inf:
+                beyond = (
+                    f"over {LARGEST_MULTIPLIER:g}" if row.multiplier else f"under {1 / LARGEST_MULTIPLIER:g}"
+                )
+                return [flops, "out of reach", f"by the laws, {beyond}"]
+            interval = format_range(row.low, row.high, "{:.3g}".format)
+            return [flops, f"{row.multiplier:.3g}" if row.determined else "not determined", interval]
+
+        rows = [
+            [self.yardstick.label(str(row.variant)), *cells(row)] for row in self.multipliers.itertuples()
+        ]
+        return pd.DataFrame(rows, columns=["variant", "flops", "multiplier", INTERVAL])
+
+    def _crossover_sentences(self) -> list[str]:
+        label, sentences = self.yardstick.label, []
+        for each in (each for each in self.crossovers if each.determined):
+            tested = min(self.fits[name].runs["flops"].max() for name in (each.before, each.after))
+            sentences.append(
+                f"Crossover: {label(each.after)} overtakes {label(each.before)} at "
+                f"{format_count(each.flops)} FLOPs ({INTERVAL} {format_range(each.low, each.high, format_count)})"
+                + (". That rests on the laws, beyond the runs." if each.high > tested else ".")
+            )
+        if not sentences:
+            sentences.append(f"These runs determine no crossover up to {REACH} times the largest of them.")
+        if vague := [f"{each.before} and {each.after}" for each in self.crossovers if not each.determined]:
+            sentences.append(f"Laws that cross, but within their errors: {listing(dict.fromkeys(vague), 6)}.")
+        return sentences
+
+
+def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], law: str | None) -> Contest:
+    """Multipliers are by default at the middle and top of the FLOPs that all variants cover."""
+    groups, remarks = yardstick.groups, []
+    if baseline not in groups:
+        remarks.append(f"{baseline} is not measured so. {next(iter(groups))} is the baseline in its place.")
+        baseline = next(iter(groups))
+    for name in (name for name, runs in groups.items() if len(runs) < FEWEST_RUNS):
+        remarks.append(f"{name} is left out: it has {len(groups[name])} usable runs.")
+    enough = {name: runs for name, runs in groups.items() if len(runs) >= FEWEST_RUNS}
+    fits, on_fits = _fit_all(enough, law) if baseline in enough else ({}, [])
+    standings = _standings(groups, min(flops, default=np.inf))
+    if baseline not in fits or len(fits) < 2:
+        nothing = pd.DataFrame(columns=MULTIPLIER_COLUMNS)
+        return Contest(yardstick, baseline, standings, fits, nothing, [], remarks + on_fits)
+
+    smallest, largest = _shared_flops({name: each.runs for name, each in fits.items()})
+    budgets = np.array(flops or [np.sqrt(smallest * largest), largest])
+    rivals = [name for name in fits if name != baseline]
+    rows = [multipliers(fits[baseline], fits[name], budgets).assign(variant=name) for name in rivals]
+    pairs = (
+        combinations(fits, 2) if len(fits) <= MOST_FOR_ALL_PAIRS else [(baseline, name) for name in rivals]
+    )
+    crossing = crossovers(fits, list(pairs), np.geomspace(min(smallest, largest), REACH * largest, 60))
+    found = pd.concat(rows, ignore_index=True)
+    return Contest(yardstick, baseline, standings, fits, found, crossing, remarks + on_fits)
+
+
+def _shared_flops(groups: Groups) -> tuple[float, float]:
+    spans = [(runs["flops"].min(), runs["flops"].max()) for runs in groups.values()]
+    return max(low for low, _ in spans), min(high for _, high in spans)
+
+
+def _standings(groups: Groups, asked: float) -> pd.DataFrame:
+    """With no law: at the budget that was asked for if all variants cover it, or else at the largest such."""
+    smallest, largest = _shared_flops(groups)
+    if smallest > 1.02 * largest:  # equal budgets differ by their rounding to whole steps
+        return pd.DataFrame(columns=["variant", "flops", "loss"])
+    flops, rows = asked if smallest <= asked <= largest else largest, []
+    for name, runs in groups.items():
+        best = best_runs(runs)
+        at = np.log(flops), np.log(best.flops)
+        row = {"variant": name, "flops": flops, "loss": np.exp(np.interp(*at, np.log(best.loss)))}
+        rows.append(row | ({"accuracy": np.interp(*at, best.accuracy)} if "accuracy" in best else {}))
+    return pd.DataFrame(rows).sort_values("loss", ignore_index=True)
+
+
+def _fit_all(groups: Groups, law: str | None) -> tuple[dict[str, Fit], list[str]]:
+    """One law for all, since a variant at its best size would have the advantage of one as it was run."""
+    if law is None:
+        has_grids = all(len(runs) > 5 and not why_no_split(runs) for runs in groups.values())
+        law = "additive" if has_grids else "saturating-flops"
+    fits, remarks = {}, []
+    if find_law(law).inputs == ("flops",):
+        groups, remarks = _at_shared_ratios(groups)
+    for name, runs in groups.items():
+        try:
+            fitted = fit(runs, law, resamples=500)
+            frontier(fitted.without_resamples(), np.geomspace(runs["flops"].min(), runs["flops"].max(), 2))
+            fits[name] = fitted
+        except AnalysisError as error:
+            remarks.append(f"{name} has no law to compare by. {error}")
+    return fits, remarks
+
+
+def _at_shared_ratios(groups: Groups) -> tuple[Groups, list[str]]:
+    """A law in FLOPs alone would credit a variant with a better ratio of tokens to parameters."""
+    ratios = {name: np.log(runs["tokens"] / runs["params"]) for name, runs in groups.items()}
+    shared = {
+        name: np.all(
+            [(abs(own[:, None] - other) < LINE_HALF_WIDTH).any(axis=1) for other in ratios.values()], 0
+        )
+        for name, own in ratios.items()
+    }
+    if all(rows.all() for rows in shared.values()):
+        return groups, []
+    if min(rows.sum() for rows in shared.values()) < FEWEST_RUNS:
+        return groups, ["The variants differ in tokens per parameter, and the multiplier includes that."]
+    return {name: runs.take(shared[name]) for name, runs in groups.items()}, [
+        "Only the runs at tokens per parameter that every variant has are compared."
+    ]
+
+
+def _cells(fitted: Fit) -> dict[str, str]:
+    """Scales trade against exponents, so their intervals say little."""
+
+    def cell(name: str, value: float) -> str:
+        interval = format_range(*fitted.intervals[name], "{:.2g}".format)
+        return f"{value:.3g}" + f" ({interval})" * (name in ("alpha", "beta"))
+
+    return {name: cell(name, value) for name, value in fitted.coefficients.items()}

@@ -1,0 +1,175 @@
+import re
+from html import unescape
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from pytest import approx
+
+from analysis import AnalysisError, compare, fit, predict, rate_checks, read_runs, write_report
+from analysis.plots import plot_variants
+
+FLOPS = np.geomspace(1e15, 1e19, 9)
+
+
+def line(variant, law=lambda flops: 1 + 40 / flops**0.1, noise=0.0, seed=0, **columns):
+    """A ladder at 20 tokens a parameter."""
+    params, scatter = np.sqrt(FLOPS / 120), np.random.default_rng(seed).normal(0, noise, len(FLOPS))
+    rows = {"variant": variant, "params": params, "tokens": 20 * params, "flops": FLOPS}
+    return pd.DataFrame(rows | {"loss": law(FLOPS) * np.exp(scatter)} | columns)
+
+
+@pytest.fixture(scope="module")
+def families():
+    """Masked has the least loss and the worst probe. Diffusion needs four times the FLOPs for its bits."""
+
+    def probe(gain):
+        loss = 0.2 + 30 / (gain * FLOPS) ** 0.1
+        return {"probe_tags_loss": loss, "probe_tags_accuracy": 1 - loss / 2, "probe_tags_floor_loss": 1.5}
+
+    def bits(gain):
+        return 0.5 + 20 / (gain * FLOPS) ** 0.1
+
+    return pd.concat(
+        [
+            line("gpt", objective="causal", bits_per_byte=bits(1), likelihood="exact", **probe(1)),
+            line("bert", lambda flops: 20 / flops**0.1, objective="masked", **probe(0.5)),
+            line("llada", objective="diffusion", bits_per_byte=bits(0.25), likelihood="bound", **probe(3)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("header", ["objective", "Pretraining objective", "config/objective"])
+@pytest.mark.parametrize("pool", [False, True])
+def test_two_objectives_never_share_a_law(ladder, header, pool):
+    table = pd.concat(
+        [ladder().assign(**{header: "masked"}), (ladder() * 1.1).assign(**{header: "masked rate=0.4"})]
+    )
+    for ask in (lambda: fit(table, pool=pool), lambda: predict(table, flops=1e22, pool=pool)):
+        with pytest.raises(AnalysisError, match="different objectives cannot share a law"):
+            ask()
+    with pytest.raises(AnalysisError, match="different objectives, so their losses cannot be compared"):
+        compare(table)
+
+
+def test_an_objective_for_each_size_is_no_mere_label_but_a_tuners_value_is(ladder):
+    table = ladder()
+    with pytest.raises(AnalysisError, match="different objectives"):
+        read_runs(table.assign(objective="o" + table.params.astype(str)))
+    assert len(read_runs(table.assign(objective=table.loss))) == 25
+
+
+def test_one_kind_of_tokenizer_with_two_vocabularies_is_two_tokenizers():
+    table = pd.concat([line(name, tokenizer="bpe", vocab_size=name) for name in ("512", "4096")])
+    with pytest.raises(AnalysisError, match="different tokenizers"):
+        compare(table)
+
+
+def test_a_law_does_not_forecast_another_objective(ladder):
+    table, target = ladder().assign(objective="causal"), pd.DataFrame({"params": [2e9], "tokens": 4e10})
+    with pytest.raises(AnalysisError, match="'causal' cannot forecast runs of 'masked'"):
+        predict(table, at=target.assign(objective="masked"))
+    assert len(predict(table, at=target.assign(objective="causal")).predictions) == 1
+
+
+def test_each_yardstick_takes_the_variants_that_have_it(families):
+    comparison = compare(families)
+    found = comparison.multipliers.groupby(["yardstick", "variant"]).multiplier.mean().to_dict()
+    expected = {("bits_per_byte", "llada"): 0.25, ("tags", "bert"): 0.5, ("tags", "llada"): 3}
+    assert found == approx(expected, rel=0.01)
+    assert "llada (bound)" in str(comparison.contests[0]) and "(bound)" not in str(comparison.contests[1])
+    assert "Left out, for lack of bits per byte: bert." in comparison.notes
+    best = comparison.contests[1].standings.iloc[0]
+    loss = 0.2 + 30 / 3e19**0.1
+    assert (best.variant, best.flops, best.loss, best.accuracy) == (
+        "llada",
+        1e19,
+        approx(loss),
+        approx(1 - loss / 2),
+    )
+    with pytest.raises(AnalysisError, match="'loss' is no yardstick"):
+        compare(families, yardstick="loss")
+
+
+def test_variants_of_one_objective_are_still_compared_by_its_loss(families):
+    wide = line("wide", lambda flops: 20 / (2 * flops) ** 0.1, objective="masked")
+    (contest,) = compare(pd.concat([families, wide]), yardstick="loss").contests
+    assert (contest.baseline, list(contest.yardstick.groups)) == ("bert", ["bert", "wide"])
+    assert list(contest.multipliers.multiplier) == approx([2, 2], rel=0.01)
+
+
+def test_a_crossover_is_found_where_it_was_planted():
+    def late(flops):
+        return 1 + 40 / 1e17**0.1 * (1e17 / flops) ** 0.13
+
+    found = []
+    for seed in range(5):
+        table = pd.concat([line("base", noise=0.003, seed=seed), line("late", late, 0.003, seed + 9)])
+        found += [each for each in compare(table).contests[0].crossovers if each.determined]
+    assert [(each.before, each.after) for each in found] == [("base", "late")] * 5
+    assert all(each.low < 1e17 < each.high < 30 * each.low for each in found)
+
+
+def test_noise_is_no_crossover_and_a_flat_law_no_multiplier():
+    twins = compare(pd.concat([line(f"seed {seed}", noise=0.003, seed=seed) for seed in range(4)]))
+    assert twins.contests[0].crossovers and "These runs determine no crossover" in str(twins)
+    flat = compare(pd.concat([line(f"v{seed}", lambda flops: 2.0, 0.01, seed) for seed in range(2)]))
+    assert not flat.multipliers.determined.any()
+
+
+def test_too_few_runs_for_a_law_are_still_ranked():
+    comparison = compare(pd.concat([line("base")[:2], line("better", lambda flops: 40 / flops**0.1)[:2]]))
+    assert list(comparison.contests[0].standings.variant) == ["better", "base"]
+    assert "determine no compute multipliers" in str(comparison)
+
+
+def test_a_curve_that_stalls_and_then_falls_is_not_cut_short():
+    stalling = line("stalls", lambda flops: np.where(flops < 2e18, 3 - 0.001 * np.log(flops), 1))
+    standings = compare(pd.concat([line("base"), stalling]), flops=1e17).contests[0].standings
+    assert standings.loss.iloc[1] == approx(3 - 0.001 * np.log(1e17))
+
+
+def test_the_figure_holds_one_yardstick_and_its_reference(families):
+    ax = plot_variants(families, Figure().add_subplot(), reference={"5-gram": 1.2})
+    lines = {each.get_label(): each.get_ydata() for each in ax.lines if each.get_label()[0] != "_"}
+    assert (ax.get_ylabel(), list(lines)) == ("Bits per byte", ["gpt", "llada (bound)", "5-gram"])
+    assert list(lines["gpt"]) == approx(list(0.5 + 20 / FLOPS**0.1)) and set(lines["5-gram"]) == {1.2}
+
+
+def test_the_report_has_a_section_for_each_yardstick(families, tmp_path):
+    page = unescape(write_report(families, tmp_path / "report.html").read_text())
+    assert re.findall("<h2>Variants by (.*)</h2>", page) == ["bits per byte", "log loss of the probe tags"]
+    assert "Context-free floor: 1.5000" in page
+
+
+@pytest.mark.parametrize(
+    ("losses", "factor", "expected"),
+    [
+        ((2.2, 2.0, 2.1), 1.5, "no neighbouring rate beats its own. Keep rules.rate_factor=1.5."),
+        ((2.2, 2.0, np.nan), 1.0, "no neighbouring rate beats its own. Keep"),
+        ((2.2, 2.0, 1.999), 1.0, "no neighbouring rate beats its own by over 0.25%"),
+        (
+            (2.2, 2.0, 1.9),
+            1.5,
+            "2x the rate beats its own, by 5.00% in loss. Set rules.rate_factor=3, and check",
+        ),
+        ((2.2, np.nan, np.nan), np.nan, "which diverged. Set optimizer.learning_rate=0.005"),
+        ((np.nan,) * 3, 1.0, "every rate diverged"),
+    ],
+)
+def test_a_rate_check_says_what_to_set(losses, factor, expected):
+    multiples = np.array([0.5, 1, 2])
+    table = pd.DataFrame({"run": list("abc"), "role": ["rate", "fit", "rate"], "loss": losses}).assign(
+        variant="base",
+        status=lambda runs: np.where(runs.loss.isna(), "diverged", "done"),
+        params=1e6,
+        tokens=2e7,
+        learning_rate=0.01 * multiples,
+        rate_factor=factor * multiples,
+        rate_multiple=multiples,
+        rate_check_of=["b", "", "b"],
+    )
+    assert expected in " ".join(str(rate_checks(table)).split())
+    assert set(read_runs(table, include_checks=True)["run"]) <= {"b"}
+    assert not rate_checks(table.assign(status=["pending", "done", "done"])).checks
