@@ -1,3 +1,4 @@
+from .attention_maps import attention
 from .exporting import export
 from .launchers.launching import Launch, launch
 from .launchers.slurm import Slurm
@@ -7,6 +8,7 @@ from .planning import Plan, plan
 from .sampling import sample
 from .sweeping import sweep
 from .thinking import think
+from .token_counts import fertility
 from .tuning import Tuning, tune
 
 __all__ = [
@@ -16,7 +18,9 @@ __all__ = [
     "Status",
     "TpuPod",
     "Tuning",
+    "attention",
     "export",
+    "fertility",
     "launch",
     "plan",
     "sample",

@@ -9,12 +9,14 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from scaling.config import nearest
-from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX
+from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, TRAINING_KEYS
+from scaling.data.tokenizers import KINDS
 from scaling.errors import UserError
 from scaling.model.presets import PRESETS
 
 SHORT_FORMS = {
     "corpus": "source",
+    "tokenizer": "kind",
     "task": "name",
     "model": "preset",
     "optimizer": "name",
@@ -50,7 +52,7 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
     """Sections are merged and lists replaced. One of several alternative keys displaces the others."""
     if depth > MAX_NESTING:
         raise UserError(f"A study's sections may be nested {MAX_NESTING} deep.")
-    merged, over = dict(base), _with_presets(over)
+    merged, over = _yielding_tokenizer(base, over), _with_presets(over)
     for keys in ALTERNATIVES:
         if len(chosen := sorted(key for key in keys if over.get(key) is not None)) > 1:
             raise UserError(f"Give only one of {' and '.join(chosen)}.")
@@ -72,6 +74,19 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
         else:
             merged[key] = _overlay(merged.get(key), value, depth)
     return merged
+
+
+def _yielding_tokenizer(base: Document, over: Mapping[str, Any]) -> Document:
+    """A kind and a file displace each other, and `bytes` the sizes that were meant for another kind."""
+    if not isinstance(inherited := base.get("tokenizer"), dict):
+        return dict(base)
+    said = {key: value for key, value in over.items() if str(key).partition(".")[0] == "tokenizer"}
+    own = merge({}, said).get("tokenizer")
+    own = own if isinstance(own, dict) else {}
+    displaced = {"kind"} if own.get("path") else set()
+    if kind := KINDS.get(str(own.get("kind"))):
+        displaced |= {"path", *(TRAINING_KEYS if kind.is_fixed else ())}
+    return base | {"tokenizer": {key: value for key, value in inherited.items() if key not in displaced}}
 
 
 def _with_presets(over: Mapping[str, Any]) -> Document:
@@ -100,6 +115,13 @@ def anchored(document: Document, folder: Path) -> Document:
         path = document[section].get(key) if isinstance(document.get(section), dict) else None
         if isinstance(path, str | os.PathLike) and path:
             document = document | {section: document[section] | {key: _absolute(str(path), folder)}}
+    if isinstance(probes := document.get("probes"), dict):
+        files = {
+            name: own | {"source": _absolute(str(own["source"]), folder)}
+            for name, own in probes.items()
+            if isinstance(own, dict) and own.get("source") and not str(own["source"]).startswith("builtin:")
+        }
+        document = document | {"probes": probes | files}
     if isinstance(axes := document.get("vary"), dict):
         for key in PATH_KEYS & axes.keys():
             paths = axes[key] if isinstance(axes[key], list) else [axes[key]]

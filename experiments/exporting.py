@@ -12,7 +12,7 @@ import safetensors.numpy
 from etils import epath
 
 from scaling.data.huggingface_codec import OPENS_WITH_BOS
-from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer
+from scaling.data.huggingface_tokenizer import exported
 from scaling.data.store import TOKENIZER
 from scaling.errors import UserError
 from scaling.files import in_bucket
@@ -29,20 +29,22 @@ def export(run: epath.PathLike, out: epath.PathLike) -> Path:
     recipe, tokenizer = finished.recipe, finished.tokenizer
     if not isinstance(recipe.objective, Causal):
         raise UserError(f"Only causal models can be exported, and {folder.name} is {recipe.objective.name}.")
-    converted = HuggingFaceTokenizer(tokenizer)
-    if differences := "; ".join(converted.differences()):
+    config = huggingface_config(recipe.model, tokenizer.end_of_text)
+    converted = exported(tokenizer, recipe.model.context)
+    if differences := "; ".join(converted.differences):
         warnings.warn(f"The exported tokenizer may give other tokens for: {differences}.", stacklevel=2)
     documents = {
-        "tokenizer.json": converted.pipeline(),
-        "tokenizer_config.json": converted.config(recipe.model.context) | {OPENS_WITH_BOS: True},
-        "config.json": huggingface_config(recipe.model, tokenizer.end_of_text),  # last: it makes it a model
+        "tokenizer.json": converted.pipeline,
+        "tokenizer_config.json": converted.config | {OPENS_WITH_BOS: True},
+        "config.json": config,  # last: it makes it a model
     }
     # safetensors writes an array's memory as it lies, whatever its strides.
     tensors = jax.tree.map(np.ascontiguousarray, huggingface_weights(finished.read_weights()))
 
     with _all_or_nothing(out, ["model.safetensors", TOKENIZER, *documents]):
         _write_tensors(out / "model.safetensors", tensors)
-        (out / TOKENIZER).write_bytes(tokenizer.model)
+        if converted.sentencepiece:
+            (out / TOKENIZER).write_bytes(converted.sentencepiece)
         for name, document in documents.items():
             (out / name).write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding="utf-8")
     return out

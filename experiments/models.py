@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +12,14 @@ from etils import epath
 from analysis.counts import format_count
 from experiments.folder import StudyFolder
 from scaling.accounting.params import count_params
-from scaling.data.sentencepiece_codec import SentencePieceCodec
+from scaling.data.run_codec import RunCodec
 from scaling.errors import UserError
 from scaling.files import in_bucket, locate
-from scaling.model.huggingface_files import CONFIG
+from scaling.model.huggingface_files import CONFIG, HUB_NAME
 from scaling.model.huggingface_model import open_huggingface
 from scaling.model.language_model import LanguageModel
 from scaling.train.finished import FinishedRun, run_folder
 from scaling.train.folder import RunFolder
-
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def open_models(model: epath.PathLike) -> list[LanguageModel]:
@@ -53,7 +50,7 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
         name=size if variant == "base" else f"{variant} {size}",
         identity=run.identity,
         config=recipe.model,
-        codec=SentencePieceCodec(run.tokenizer),
+        codec=RunCodec(run.tokenizer),
         read_weights=run.read_weights,
         training={
             "run": folder.name,

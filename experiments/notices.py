@@ -19,6 +19,11 @@ def review_data(jobs: list[Job], say: Say) -> None:
             raise UserError(f"The corpus {source} is too small: its {tokens} tokens do not fill one context.")
         held_out = format_count(store.manifest.held_out_tokens)
         say(f"{source}: {tokens} tokens to train on, and {held_out} held out to score on.")
+        if lost := store.manifest.lost_text:
+            say(
+                f"Its tokenizer loses text: {lost}. What is lost need not be predicted, "
+                "so these runs have a loss but no bits_per_byte."
+            )
         if epochs := [e for job in own if (e := job.point.run.tokens / job.tokens_per_epoch) > 1]:
             say(
                 f"{len(epochs)} of {len(own)} runs repeat data, for up to {max(epochs):.2f} epochs. "

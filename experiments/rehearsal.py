@@ -7,12 +7,14 @@ from dataclasses import replace
 from experiments.grid import Point
 from experiments.study import Size, Study, Variant
 from scaling.config import BY_RULE
-from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, CorpusConfig
+from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, CorpusConfig, TokenizerConfig
 from scaling.data.shard import MissingDataSet
 from scaling.data.sources import find_shards
+from scaling.data.tokenizers import KINDS
 from scaling.train.layout import FAST_LINKED_DEVICES, Machine, MeshConfig, mesh_shapes
 
-CONTEXT, ROWS, VOCAB_SIZE = 16, 32, 384
+CONTEXT, ROWS = 16, 32
+VOCAB_SIZE, VOCAB_STEP = 384, 16
 WIDTHS, STEPS = (8, 16, 24), (30, 60, 120)  # nine runs: few, but enough to fit a law and forecast
 CHECK_WIDTH, CHECK_STEPS = 32, (120, 240)
 FULL_VARIANTS = 2
@@ -33,8 +35,10 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
         say(f"execution.mesh needs more than the {machine.devices} device(s) here, so it is not rehearsed.")
     corpora = dict.fromkeys(variant.settings.corpus for variant in study.variants)
     corpora = {corpus: _some_of(corpus, say) for corpus in corpora}
+    tokenizers = _toy_tokenizers([variant.settings.tokenizer for variant in study.variants])
     variants = [
-        _toy_variant(variant, corpora[variant.settings.corpus], machine) for variant in study.variants
+        _toy_variant(variant, corpora[variant.settings.corpus], tokenizer, machine)
+        for variant, tokenizer in zip(study.variants, tokenizers, strict=True)
     ]
     if len(variants) > FULL_VARIANTS:  # compiling takes most of the time, so the rest keep one size each
         variants[1:] = [replace(variant, fit=variant.fit[-1:], check=()) for variant in variants[1:]]
@@ -54,11 +58,21 @@ def _some_of(corpus: CorpusConfig, say: Callable[[str], None]) -> CorpusConfig:
     )
 
 
-def _toy_variant(variant: Variant, corpus: CorpusConfig, machine: Machine) -> Variant:
-    settings, real = variant.settings, variant.settings.tokenizer
-    tokenizer = real.replace(
-        vocab_size=min(real.vocab_size, VOCAB_SIZE), sample_bytes=min(real.sample_bytes, TEXT_BYTES)
-    )
+def _toy_tokenizers(tokenizers: list[TokenizerConfig]) -> list[TokenizerConfig]:
+    """Vocabularies that differ in size still do, or their variants would come to the same runs."""
+
+    def toy(real: TokenizerConfig) -> TokenizerConfig:
+        smaller = {other.size for other in tokenizers if other.kind == real.kind and other.size < real.size}
+        size = max(VOCAB_SIZE, KINDS[real.kind].least_size) + VOCAB_STEP * len(smaller)
+        return real.replace(vocab_size=min(real.size, size), sample_bytes=min(real.sample_bytes, TEXT_BYTES))
+
+    return list(map(toy, tokenizers))
+
+
+def _toy_variant(
+    variant: Variant, corpus: CorpusConfig, tokenizer: TokenizerConfig, machine: Machine
+) -> Variant:
+    settings = variant.settings
     task = settings.task and settings.task.replace(
         training_problems=min(settings.task.training_problems, PROBLEMS)
     )

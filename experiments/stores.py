@@ -16,7 +16,7 @@ from scaling.data.config import CorpusConfig
 from scaling.data.prepare import build_store, build_task_store
 from scaling.data.sources import find_shards, fingerprint
 from scaling.data.store import HELD_OUT, MANIFEST, TOKENIZER, TRAIN, Manifest, TokenStore
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizers import load_tokenizer
 from scaling.errors import UserError
 from scaling.files import cache_folder, in_bucket, names_in, read_record, require_room, write_atomically
 
@@ -34,7 +34,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
         return home.name
 
     pieces = (
-        Tokenizer.load(tokenizer.path).digest()
+        load_tokenizer(tokenizer.path).digest()
         if tokenizer.path
         else tokenizer.model_dump(exclude_unset=True)
     )
@@ -57,7 +57,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
     ]
     with _scratch(home) as building:
         if not (store := _stored_at(address, files)):
-            with progress.tokenizing(corpus.source) as on_text:
+            with progress.tokenizing(str(data)) as on_text:
                 store = build_store(corpus, tokenizer, building, on_text)
         if any(sibling and sibling.corpus != store.manifest.corpus for sibling in siblings):
             raise UserError(

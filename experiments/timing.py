@@ -18,7 +18,7 @@ from scaling.train.loop import STEPS_IN_FLIGHT
 from scaling.train.trainer import Trainer, cache_compiled_programs, compile_trainer
 
 TIMED_SECONDS, TIMED_STEPS = 2.0, 3  # at least
-BYTES_PER_TOKEN = {512: 1.6, 32_768: 3.5}  # roughly, by the size of the vocabulary
+BYTES_PER_TOKEN = {256: 1.0, 512: 1.6, 32_768: 3.5}  # roughly, by the size of the vocabulary
 
 
 class Cost(NamedTuple):

@@ -5,10 +5,12 @@ from typing import Any
 import click
 
 from analysis.errors import AnalysisError
+from experiments.cli.attention import attention
 from experiments.cli.cheapest import cheapest
 from experiments.cli.compare import compare
 from experiments.cli.curves import curves
 from experiments.cli.export import export
+from experiments.cli.fertility import fertility
 from experiments.cli.fit import fit
 from experiments.cli.launch import launch
 from experiments.cli.optimal import optimal
@@ -51,3 +53,5 @@ main.add_command(sample)
 main.add_command(think)
 main.add_command(curves)
 main.add_command(tune)
+main.add_command(attention)
+main.add_command(fertility)

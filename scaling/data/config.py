@@ -1,13 +1,15 @@
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 
-from scaling.config import Config, Count, Fraction
+from scaling.config import Config, Count, Fraction, later, one_of
+from scaling.data.tokenizers import KINDS
 
 type Bytes = Annotated[ByteSize, Field(ge=1000)]  # which also catches "40B", meant as billions
 
 PYTHON_SOURCE = "builtin:python"
 TFDS_PREFIX = "tfds:"
+TRAINING_KEYS = {"vocab_size", "sample_bytes"}  # of a tokenizer
 
 
 class CorpusConfig(Config):
@@ -21,7 +23,29 @@ class CorpusConfig(Config):
 
 
 class TokenizerConfig(Config):
-    # 256 bytes and two special tokens come first, and the characters and merges need some room.
-    vocab_size: Annotated[Count, Field(ge=300, le=2**20)] = 32_768
+    kind: Annotated[str, AfterValidator(one_of(KINDS))] = later("bpe")
+    vocab_size: Annotated[Count, Field(le=2**20)] = 32_768
     sample_bytes: Bytes = ByteSize(100_000_000)
-    path: str | None = None  # a SentencePiece model to use instead of training one
+    path: str | None = None  # a SentencePiece model or a tokenizer.json, to use instead of training one
+
+    @model_validator(mode="after")
+    def _ignore_nothing(self) -> Self:
+        kind, written = KINDS[self.kind], self.model_fields_set
+        if self.path and "kind" in written:
+            raise ValueError("give only one of kind and path")
+        if kind.is_fixed and (idle := sorted(written & TRAINING_KEYS)):
+            raise ValueError(
+                f"{self.kind} learns nothing and always has {kind.least_size} tokens, so it takes no "
+                f"{' or '.join(idle)}. Set that only in the variants of other kinds"
+            )
+        if self.size < kind.least_size:
+            raise ValueError(f"the vocab_size of {self.kind} must be at least {kind.least_size}")
+        return self
+
+    @property
+    def size(self) -> int:
+        """Of the vocabulary, unless a file is supplied."""
+        return KINDS[self.kind].least_size if KINDS[self.kind].is_fixed else self.vocab_size
+
+    def __str__(self) -> str:
+        return self.path or f"{self.kind}, {self.size:,}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from scaling.data.tokenizers.pipeline import unprefixed
 from scaling.errors import UserError
 from scaling.model.language_model import Prompt
 
@@ -68,22 +69,6 @@ def _mid_text(tokenizer: Any) -> Any:
     """A copy that neither puts a space before a text nor takes one off, as those from SentencePiece do."""
     backend = tokenizer.backend_tokenizer
     pipeline = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-    for stage in ("normalizer", "pre_tokenizer", "decoder"):
-        pipeline[stage] = _unprefixed(pipeline[stage])
-    copy = type(backend).from_str(json.dumps(pipeline))
+    copy = type(backend).from_str(json.dumps(unprefixed(pipeline)))
     copy.encode_special_tokens = tokenizer.split_special_tokens
     return copy
-
-
-def _unprefixed(step: Any) -> Any:
-    match step:
-        case {"type": "Sequence"}:
-            (key,) = step.keys() - {"type"}
-            return step | {key: [kept for part in step[key] if (kept := _unprefixed(part))]}
-        case {"type": "Prepend" | "Strip"}:
-            return None
-        case {"type": "Metaspace"}:
-            return step | {"prepend_scheme": "never"}
-        case {"type": "ByteLevel", "add_prefix_space": True}:
-            return step | {"add_prefix_space": False}
-    return step

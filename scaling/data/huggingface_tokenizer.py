@@ -1,23 +1,20 @@
-"""A SentencePiece model in the format of Hugging Face's `tokenizers`.
+"""A tokenizer as the files that `transformers` reads.
 
-Pieces are spelled with real spaces instead of the space mark. A literal mark is then in no piece, and
-falls back to its bytes, as it does in `Tokenizer.encode`.
+The pieces of a SentencePiece model are spelled with real spaces instead of the space mark. A literal mark is
+then in no piece, and falls back to its bytes, as it does in `SentencePiece.encode`.
 """
 
 import base64
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sentencepiece import sentencepiece_model_pb2
-
-from scaling.data.tokenizer import SPACE_MARK, Tokenizer
+from scaling.data.tokenizers import Tokenizer
+from scaling.data.tokenizers.pipeline import Json, Pipeline
+from scaling.data.tokenizers.sentence_piece import SPACE_MARK, ModelProto
 from scaling.errors import UserError
 
-type Json = dict[str, Any]
-
-ModelProto: Any = sentencepiece_model_pb2.ModelProto  # pyright: ignore[reportAttributeAccessIssue]
 UNIGRAM, BPE = 1, 2
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
@@ -28,13 +25,44 @@ class Piece(NamedTuple):
     kind: int
 
 
+class Exported(NamedTuple):
+    pipeline: Json  # tokenizer.json
+    config: Json  # tokenizer_config.json
+    differences: list[str]  # the texts on which the tokens may not be the lab's
+    sentencepiece: bytes | None  # the original, if it had to be converted
+
+
+def exported(tokenizer: Tokenizer, context: int) -> Exported:
+    if isinstance(tokenizer, Pipeline):
+        return Exported(
+            tokenizer.document, _config(tokenizer.spelling(tokenizer.end_of_text), context), [], None
+        )
+    converted = HuggingFaceTokenizer(tokenizer)
+    return Exported(
+        converted.pipeline(), converted.config(context), [*converted.differences()], tokenizer.model
+    )
+
+
+def _config(end_of_text: str | None, context: int) -> Json:
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the pipeline
+        **dict.fromkeys(["bos_token", "eos_token", "pad_token"], end_of_text),
+        "split_special_tokens": True,  # a literal "</s>" is text
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context,
+    }
+
+
 class HuggingFaceTokenizer:
+    """Converts a SentencePiece model."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         model = ModelProto.FromString(tokenizer.model)
         self._training, self._normalizing = model.trainer_spec, model.normalizer_spec
         self._pieces = [Piece(p.piece.replace(SPACE_MARK, " "), p.score, p.type) for p in model.pieces]
         self._end_of_text = self._pieces[tokenizer.end_of_text].text
-        self._unknown = [piece.kind for piece in self._pieces].index(UNKNOWN)
+        self._unknown = tokenizer.unknown
         obstacles = {
             "a model_type other than bpe or unigram": self._training.model_type not in (BPE, UNIGRAM),
             "treat_whitespace_as_suffix": self._training.treat_whitespace_as_suffix,
@@ -45,7 +73,7 @@ class HuggingFaceTokenizer:
             raise UserError(f"A SentencePiece model with {' and '.join(found)} cannot be exported.")
 
     def differences(self) -> Iterator[str]:
-        """The texts on which the tokens may not be the lab's. A tokenizer trained by the lab has none."""
+        """The texts on which the tokens may not be the lab's. The lab's own BPE has none."""
         if self._training.model_type == UNIGRAM:
             yield "text with two equally likely segmentations, such as a run of spaces"
         yield from (f"a literal {text}" for text, seam in self._seams().items() if not seam)
@@ -58,15 +86,7 @@ class HuggingFaceTokenizer:
 
     def config(self, context: int) -> Json:
         """The contents of tokenizer_config.json."""
-        return {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the pipeline
-            **dict.fromkeys(["bos_token", "eos_token", "pad_token"], self._end_of_text),
-            "unk_token": self._pieces[self._unknown].text,
-            "split_special_tokens": True,  # a literal "</s>" is text
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "model_max_length": context,
-        }
+        return _config(self._end_of_text, context) | {"unk_token": self._pieces[self._unknown].text}
 
     def pipeline(self) -> Json:
         """The contents of tokenizer.json."""

@@ -19,7 +19,8 @@ from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.data.held_out import Split
 from scaling.data.sources import find_shards, fingerprint, first_bytes, read_documents
 from scaling.data.store import HELD_OUT, MANIFEST, TOKENIZER, TRAIN, Manifest, TokenStore
-from scaling.data.tokenizer import Tokenizer, symbol_tokenizer, train_tokenizer
+from scaling.data.tokenizers import Tokenizer, load_tokenizer, train_tokenizer
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scaling.errors import UserError
 from scaling.files import write_record
 from scaling.tasks import Generated, Problem
@@ -77,7 +78,6 @@ def _write_store(
     task: dict[str, Any] | None = None,
 ) -> TokenStore:
     """The manifest is written last, so a folder without one is unfinished and is simply built again."""
-    tokenizer.require_lossless(held_out)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / TOKENIZER).write_bytes(tokenizer.model)
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
@@ -93,15 +93,18 @@ def _write_store(
         held_out_tokens=evaluation.tokens,
         held_out_bytes=evaluation.text_bytes,
         task=task,
+        lost_text=tokenizer.first_loss(held_out),
     )
-    write_record(folder / MANIFEST, asdict(manifest))
+    write_record(
+        folder / MANIFEST, {key: value for key, value in asdict(manifest).items() if value is not None}
+    )
     return TokenStore(folder)
 
 
 def _tokenizer(settings: TokenizerConfig, documents: Iterable[str]) -> Tokenizer:
     if settings.path:
-        return Tokenizer.load(settings.path)
-    return train_tokenizer(list(first_bytes(documents, settings.sample_bytes)), settings.vocab_size)
+        return load_tokenizer(settings.path)
+    return train_tokenizer(first_bytes(documents, settings.sample_bytes), settings.size, settings.kind)
 
 
 def _write_tokens(
@@ -132,7 +135,7 @@ def _write_tokens(
 
 
 def _in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """An ordered map that reads only a little ahead. Threads suffice: SentencePiece releases the GIL."""
+    """An ordered map that reads only a little ahead. Threads suffice: the tokenizers release the GIL."""
     workers = os.cpu_count() or 1
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int, UInt
 
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizers import Tokenizer, load_tokenizer
 from scaling.errors import UserError
 from scaling.files import read_record
 
@@ -29,6 +29,7 @@ class Manifest:
     held_out_tokens: int
     held_out_bytes: int
     task: dict[str, Any] | None = None
+    lost_text: str | None = None  # where the tokens first fail to give back the held-out text
 
 
 class TokenStore:
@@ -53,7 +54,7 @@ class TokenStore:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder / TOKENIZER)
+        return load_tokenizer(self.folder / TOKENIZER)
 
     @property
     def task(self) -> dict[str, Any] | None:

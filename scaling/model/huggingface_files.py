@@ -16,6 +16,7 @@ from scaling.config import digest
 from scaling.errors import UserError
 from scaling.files import cache_folder, write_atomically
 
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = (

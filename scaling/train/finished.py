@@ -9,11 +9,11 @@ from etils import epath
 
 from scaling.config import digest
 from scaling.data.store import MANIFEST, TOKENIZER
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizers import Tokenizer, load_tokenizer
 from scaling.errors import UserError
 from scaling.files import locate, names_in, read_record
 from scaling.model.kernels import Kernels
-from scaling.model.language_model import Arrays, decoder_shapes
+from scaling.model.language_model import Arrays
 from scaling.train.checkpoints import CONTENTS, load_weights
 from scaling.train.folder import RunFolder
 from scaling.train.run import Recipe
@@ -58,7 +58,7 @@ class FinishedRun:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.store / TOKENIZER)
+        tokenizer = load_tokenizer(self.store / TOKENIZER)
         if tokenizer.digest() != self._record["tokenizer"]:
             raise UserError(f"{self.store / TOKENIZER} is not the tokenizer that {self.folder.name} had.")
         return tokenizer
@@ -73,15 +73,13 @@ class FinishedRun:
         return digest(self.folder.name, read_record(self.folder.weights / CONTENTS))
 
     def read_weights(self) -> Arrays:
-        """Those of a decoder, and whatever else the objective has."""
+        """Of all that the objective builds."""
         state = jax.eval_shape(Steps(self.recipe, Kernels()).initialize, np.int32(0))
         device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         like = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=device)
             for name, array in (state.weights | state.frozen).items()
         }
-        if not decoder_shapes(self.recipe.model).keys() <= like.keys():
-            raise UserError(f"The {self.recipe.objective.name} run {self.folder.name} is no decoder.")
         weights = load_weights(self.folder.weights, like)
         if missing := sorted(like.keys() - weights.keys()):
             raise UserError(f"{self.folder.weights} lacks {', '.join(missing)}.")

@@ -70,7 +70,7 @@ def test_the_command_needs_no_torch(study, scaling, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     out, err = scaling("export", f"{root}/runs/{table.run['supplied']}/", "--out", tmp_path / "a/b", "--json")
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    assert "jax" in imported and not imported & {"torch", "transformers", "tokenizers"}
+    assert "jax" in imported and not imported & {"torch", "transformers"}
     assert "Warning: The exported tokenizer may give other tokens" in err
 
     folder = tmp_path / "a/b"

@@ -10,8 +10,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from scaling.data.huggingface_codec import HuggingFaceCodec
 from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer
-from scaling.data.sentencepiece_codec import SentencePieceCodec
-from scaling.data.tokenizer import Tokenizer, symbol_tokenizer
+from scaling.data.run_codec import RunCodec
+from scaling.data.tokenizers.sentence_piece import SentencePiece, symbol_tokenizer
 from scaling.errors import UserError
 
 TEXTS = ["the", " the", "  two  spaces ", "\n\n#### 1,024", " . , don 't", "é \U0001f600", "a</s>b", ""]
@@ -36,7 +36,7 @@ def prefixing(documents):
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
-    return Tokenizer(model.getvalue())
+    return SentencePiece(model.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def folders(tmp_path_factory, prefixing, documents):
 @pytest.mark.parametrize("kind", ["own", "prefixing", "llama", "exported", "bytes"])
 def test_more_text_gains_and_loses_nothing(store, prefixing, folders, kind):
     ours = {"own": store.tokenizer, "prefixing": prefixing}
-    codec = SentencePieceCodec(ours[kind]) if kind in ours else HuggingFaceCodec(folders[kind], [], 320)
+    codec = RunCodec(ours[kind]) if kind in ours else HuggingFaceCodec(folders[kind], [], 320)
     for text in TEXTS:
         assert codec.decode_more(codec.encode_more(text)) == text
     # Both directions could be wrong together, but not if the space is a token's own.
@@ -92,19 +92,19 @@ def test_a_chat_starts_once(folders):
 
 
 def test_a_run_s_prompt_starts_as_its_documents_did(store, documents):
-    tokens = SentencePieceCodec(store.tokenizer).encode_prompt(documents[0])
+    tokens = RunCodec(store.tokenizer).encode_prompt(documents[0])
     assert tokens == [store.manifest.end_of_text, *store.tokenizer.encode(documents[0])]
 
 
 def test_a_prompt_that_a_task_s_symbols_cannot_spell():
-    codec = SentencePieceCodec(symbol_tokenizer([*"12+="]))
+    codec = RunCodec(symbol_tokenizer([*"12+="]))
     assert codec.encode_prompt("1+2=") == [1, 2, 4, 3, 5]
     with pytest.raises(UserError, match="cannot spell"):
         codec.encode_prompt("1 plus 2=")
 
 
 def test_a_chat_needs_a_template(store, folders):
-    for codec in (SentencePieceCodec(store.tokenizer), HuggingFaceCodec(folders["bytes"], [], 320)):
+    for codec in (RunCodec(store.tokenizer), HuggingFaceCodec(folders["bytes"], [], 320)):
         assert not codec.has_chat_template
         with pytest.raises(UserError, match="no chat template"):
             codec.encode_prompt(CHAT)

@@ -1,14 +1,28 @@
 import io
+import json
+import math
 import random
 
+import jax
+import numpy as np
 import pytest
 import sentencepiece as spm
+import transformers
+from etils import epath
 
-from scaling.data.tokenizer import Tokenizer, train_tokenizer
+from scaling.data.config import CorpusConfig, TokenizerConfig
+from scaling.data.huggingface_tokenizer import exported
+from scaling.data.prepare import build_store
+from scaling.data.run_codec import RunCodec
+from scaling.data.tokenizers import KINDS, SentencePiece, load_tokenizer, train_tokenizer
 from scaling.errors import UserError
+from scaling.model.kernels import Kernels
+from scaling.objectives import Causal
+from scaling.train.step import Steps
 
 AWKWARD = [" ", "  ", "\t", "\r\n", "\0", "\u2581", "\u2585", "\ufeff", "\ufffd", "</s>", "<unk>", "<0x41>"]
 AWKWARD += ["e\u0301", "\u00e9", "\ufb01", "\u00a0", "\u4e2d", "\U0001f600", "\u2047", "the", "12"]
+AWKWARD += ["#", "##", "\u2026", "\u0120", "\u00ff", "[UNK]", " " * 60, "\U0001f600" * 30, "eta" * 40]
 
 
 def supplied(documents, **options):
@@ -16,24 +30,109 @@ def supplied(documents, **options):
     spm.SentencePieceTrainer.Train(
         sentence_iterator=iter(documents), model_writer=model, vocab_size=320, minloglevel=2, **options
     )
-    return Tokenizer(model.getvalue())
+    return SentencePiece(model.getvalue())
 
 
-@pytest.mark.parametrize("kind", ["trained here", "like Llama's"])
-def test_any_text_comes_back_whole(store, documents, kind):
-    llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-    tokenizer = store.tokenizer if kind == "trained here" else supplied(documents, model_type="bpe", **llama)
+def awkward_texts(count):
     draw = random.Random(0)
-    for _ in range(1000):
-        text = "".join(draw.choices([*AWKWARD, chr(draw.randrange(0xD800))], k=draw.randint(1, 8)))
+    for _ in range(count):
+        yield "".join(draw.choices([*AWKWARD, chr(draw.randrange(0xD800))], k=draw.randint(1, 8)))
+
+
+def trained(kind, documents):
+    """Also on the marks that the formats use for themselves."""
+    size = KINDS[kind].least_size + 60 * (not KINDS[kind].is_fixed)
+    return train_tokenizer(documents[:150] + ["### a\n##b \u2026c </s>"] * 50, size, kind), size
+
+
+@pytest.fixture(scope="module")
+def tokenizers(documents):
+    llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    own = {kind: trained(kind, documents)[0] for kind in KINDS}
+    return own | {"like Llama's": supplied(documents, model_type="bpe", **llama)}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "like Llama's"])
+def test_any_text_comes_back_whole(tokenizers, kind, tmp_path):
+    tokenizer = tokenizers[kind]
+    (tmp_path / "kept").write_bytes(tokenizer.model)
+    kept = load_tokenizer(tmp_path / "kept")
+    assert kept.digest() == tokenizer.digest()
+    for text in awkward_texts(500):
         tokens = tokenizer.encode(text)
-        assert tokenizer.decode(tokens) == text
+        assert kept.decode(tokens) == text
+        assert kept.encode(text).tolist() == tokens.tolist()
         assert tokenizer.end_of_text not in tokens
+    codec = RunCodec(kept)
+    assert codec.decode_more([*codec.encode_more(" a é"), *codec.ends]) == " a é"
 
 
-def test_a_lossy_tokenizer_is_refused(documents):
-    with pytest.raises(UserError, match="loses text"):
-        supplied(documents, model_type="bpe").require_lossless(["two  spaces\n"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_gives_the_same_on_any_machine(tokenizers, documents, kind, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 7)
+    again, size = trained(kind, documents)
+    assert (again.digest(), again.vocab_size) == (tokenizers[kind].digest(), size)
+
+
+def test_bpe_keeps_its_name(documents):
+    """Stored runs are named by it."""
+    assert train_tokenizer(documents, 320).digest() == "ebf81c2c20f7"
+
+
+def test_wordpiece_takes_the_longest_piece(tokenizers, documents):
+    tokenizer = tokenizers["wordpiece"]
+    vocab = json.loads(tokenizer.model)["model"]["vocab"]
+    for word in filter(str.isascii, documents[-1][:-1].split()):
+        pieces, rest = [], word
+        while rest:
+            mark = "\u2026" * bool(pieces)
+            length = max(n for n in range(1, len(rest) + 1) if mark + rest[:n] in vocab)
+            pieces, rest = [*pieces, vocab[mark + rest[:length]]], rest[length:]
+        assert tokenizer.encode(word).tolist() == pieces
+    assert len(tokenizer.encode(documents[-1])) < 0.6 * len(documents[-1])
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bytes"])
+def test_transformers_gives_the_tokens_of_an_export(tokenizers, kind, tmp_path):
+    ours, files = tokenizers[kind], exported(tokenizers[kind], context=1000)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(files.pipeline))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(files.config))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.end_of_text)
+    for text in awkward_texts(100):
+        assert theirs(text).input_ids == ours.encode(text).tolist()
+        assert theirs.decode(ours.encode(text)) == text
+
+
+@pytest.fixture
+def guess(tmp_path, write_jsonl, make_recipe):
+    """Scores a model whose weights are all zero, so that it gives every token the same chance."""
+
+    def guess(texts, **tokenizer):
+        corpus = CorpusConfig(source=str(write_jsonl(tmp_path / "corpus.jsonl", texts)))
+        store = build_store(corpus, TokenizerConfig(**tokenizer), epath.Path(tmp_path / "store"))
+        recipe = make_recipe(vocab_size=store.tokenizer.vocab_size, depth=1)
+        steps = Steps(recipe, Kernels())
+        zeros = jax.tree.map(
+            lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(steps.initialize, np.int32(0))
+        )
+        loss = jax.jit(steps.evaluate)(zeros, Causal().held_out(recipe.model, store))
+        return Causal().scores(loss, store), store
+
+    return guess
+
+
+def test_a_uniform_byte_model_takes_eight_bits_a_byte(guess):
+    scores, store = guess(["é" * n for n in range(1, 30)], kind="bytes")
+    assert set(np.unique(store.held_out)) == {0xC3, 0xA9, 0xFF}
+    assert scores["bits_per_byte"] == pytest.approx(8.0)
+
+
+def test_a_tokenizer_that_loses_text_claims_no_bits_per_byte(guess, documents, tmp_path):
+    (path := tmp_path / "lossy.model").write_bytes(supplied(documents, model_type="bpe").model)
+    scores, store = guess([f"an  {text}" for text in documents[:50]], path=str(path))
+    assert "bits_per_byte" not in scores and scores["loss"] == pytest.approx(math.log(320))
+    assert store.manifest.lost_text.startswith("'an  ")
 
 
 def test_long_documents_are_learnt_from(documents):
@@ -56,13 +155,13 @@ def test_the_name_follows_the_pieces(documents):
 
 
 def test_a_file_that_is_no_tokenizer(tmp_path):
-    for content in (b"", b'{"model": {}}'):
+    for content in (b"", b'{"model": {}}', b'{"a": 0}', b"[]", b'{"model": {"type"'):
         (tmp_path / "tokenizer.json").write_bytes(content)
         with pytest.raises(UserError, match=r"tokenizer\.json"):
-            Tokenizer.load(tmp_path / "tokenizer.json")
+            load_tokenizer(tmp_path / "tokenizer.json")
 
 
 def test_the_name_follows_the_normaliser(store):
     model = spm.sentencepiece_model_pb2.ModelProto.FromString(store.tokenizer.model)
     model.normalizer_spec.add_dummy_prefix = True
-    assert Tokenizer(model.SerializeToString()).digest() != store.tokenizer.digest()
+    assert SentencePiece(model.SerializeToString()).digest() != store.tokenizer.digest()

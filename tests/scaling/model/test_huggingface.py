@@ -8,7 +8,7 @@ import pytest
 import sentencepiece as spm
 
 from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer, ModelProto
-from scaling.data.tokenizer import Tokenizer, train_tokenizer
+from scaling.data.tokenizers import SentencePiece, train_tokenizer
 from scaling.errors import UserError
 from scaling.model.huggingface import huggingface_config, huggingface_weights
 from scaling.model.kernels import Kernels
@@ -79,7 +79,7 @@ def supplied(texts, **options):
     spm.SentencePieceTrainer.Train(
         sentence_iterator=iter(texts), model_writer=model, vocab_size=400, minloglevel=2, **options
     )
-    return Tokenizer(model.getvalue())
+    return SentencePiece(model.getvalue())
 
 
 def with_tied_spaces(tokenizer):
@@ -89,7 +89,7 @@ def with_tied_spaces(tokenizer):
     assert len(runs) > 3
     for piece in runs:
         piece.score = -1e9
-    return Tokenizer(model.SerializeToString())
+    return SentencePiece(model.SerializeToString())
 
 
 def through_transformers(tokenizer, folder):

@@ -4,22 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scaling.data.huggingface_tokenizer import UNKNOWN, ModelProto
-from scaling.data.tokenizer import Tokenizer
+from scaling.data.tokenizers import Tokenizer
 from scaling.errors import UserError
 from scaling.model.language_model import Prompt
 
 
-class SentencePieceCodec:
+class RunCodec:
     has_chat_template = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.ends = tokenizer, frozenset([tokenizer.end_of_text])
-        # A supplied model may add a space to the start of a text, or take one off.
-        model = ModelProto.FromString(tokenizer.model)
-        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
-        self._mid_text = Tokenizer(model.SerializeToString())
-        self._unknown = [piece.type for piece in model.pieces].index(UNKNOWN)
+        self._mid_text = tokenizer.mid_text()
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """In training, each document follows the end of the last."""
@@ -28,7 +23,7 @@ class SentencePieceCodec:
                 "A model that a sweep trained has no chat template. Give it plain text to continue."
             )
         tokens = self._tokenizer.encode(prompt).tolist()
-        if self._unknown in tokens:  # the vocabulary of a generated task has no bytes to fall back on
+        if self._tokenizer.unknown in tokens:  # a task's vocabulary, or BERT's, has no bytes to fall back on
             raise UserError(
                 f"The model's vocabulary cannot spell the prompt {prompt[:60]!r}, "
                 f"which it would read as {self.decode_more(tokens)[:60]!r}."

@@ -1,0 +1,23 @@
+# Minutes on a laptop, with no download: which tokenizer gives the fewest bits per byte for the same FLOPs?
+corpus:
+  source: builtin:python
+  max_bytes: 6MB
+  held_out: 0.02
+  evaluation_bytes: 200KB
+tokenizer:
+  vocab_size: 1024
+  sample_bytes: 1MB
+model:
+  context: 32
+training:
+  batch_tokens: 1024
+
+sizes: [30k, 55k, 100k]
+tokens: [160k, 320k, 640k]
+rate_check: true
+variants:
+  bpe-1024: {}
+  bpe-512: {tokenizer.vocab_size: 512}
+  unigram-1024: {tokenizer: unigram}
+  wordpiece-1024: {tokenizer: wordpiece}
+  bytes: {tokenizer: bytes, model.context: 64} # about as much text as the others see
