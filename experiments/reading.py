@@ -35,7 +35,7 @@ def read_study(source: StudySource, overrides: Overrides = (), defaults: Documen
         raise UserError(f"A study may have {MAX_ENTRIES:,} sizes, counted over all its variants.")
     shared = _only(Settings, written)
     variants = (_variant(name, defaults, shared, own) for name, own in _crossed(named, axes))
-    return Study(tuple(variants), file.hardware, file.trackers)
+    return Study(tuple(variants), file.hardware, file.trackers, file.probes or {})
 
 
 def study_document(source: StudySource, overrides: Overrides = ()) -> Document:

@@ -1,10 +1,11 @@
 """What a study file may say. docs/studies.md describes every key."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from experiments.trackers import Trackers
 from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
@@ -12,6 +13,7 @@ from scaling.config import BY_RULE, Amount, Config, Count, later, one_of
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.model.config import ModelConfig
 from scaling.objectives import Causal
+from scaling.probes.config import Probe
 from scaling.tasks import GeneratedTask
 from scaling.train.layout import Execution, Machine
 from scaling.train.optimizer import OptimizerConfig
@@ -25,11 +27,20 @@ def _listed(value: Any) -> Any:
     return () if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+def _probe_name(name: str) -> str:
+    if not re.fullmatch("[a-z][a-z0-9-]*", name) or name == "loss":
+        raise ValueError(
+            "a probe's name heads columns: use small letters, digits and hyphens, and not 'loss'"
+        )
+    return name
+
+
 def _multiples(value: Any) -> Any:
     return (0.5, 2.0) if value is True else () if value is False else value
 
 
 type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+type ProbeName = Annotated[str, AfterValidator(_probe_name)]
 type RateMultiples = Annotated[Several[Amount], BeforeValidator(_multiples)]
 
 
@@ -120,6 +131,7 @@ class StudyFile(Settings):
     vary: dict[str, Annotated[Several[str | bool | int | float], Field(min_length=1)]] | None = None
     hardware: Hardware = Hardware()
     trackers: Trackers = Trackers()
+    probes: dict[ProbeName, Probe] | None = None  # one task for all variants
 
 
 @dataclass(frozen=True)
@@ -135,6 +147,7 @@ class Study:
     variants: tuple[Variant, ...]
     hardware: Hardware
     trackers: Trackers
+    probes: dict[str, Probe]
 
 
 def default_precision(machine: Machine) -> str:

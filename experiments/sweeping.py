@@ -17,6 +17,7 @@ from experiments.jobs import Job
 from experiments.notices import review_data, review_work
 from experiments.placement import Trunk, group_sizes, trunks_of
 from experiments.positions import score_older_runs, write_positions
+from experiments.probing import Probing
 from experiments.progress import Progress
 from experiments.reading import Overrides, StudySource, read_study
 from experiments.rehearsal import shrink
@@ -65,6 +66,7 @@ def sweep(
     if not from_leader(folder.record.exists):  # before hours of tokenizing
         _require_fit(trunks, machine)
 
+    probing = Probing(parsed, rehearse, progress.say)
     worker = Worker(folder.workers, progress.report)
     with worker if is_leader() else nullcontext(), progress:
         jobs = _jobs(points, folder, frozen, worker, progress)
@@ -75,10 +77,12 @@ def sweep(
         if part != "data":
             review_work(jobs, missing, ended, machine, progress.say)
         with Books(parsed, jobs, folder, rehearse, worker, progress) as books:
+            books.table.add(probing.scores(jobs))
             from_leader(books.open)
             Runner(jobs, machine, books).train(missing)
             if part is None:
                 score_older_runs(jobs, machine, progress.say)
+                books.table.add(probing.complete(jobs, worker))
             from_leader(
                 books.table.write if part is not None else lambda: _write_up(jobs, books.table, folder)
             )

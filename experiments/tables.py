@@ -38,7 +38,12 @@ class RunsTable:
         self._forecasts, self._folder = forecasts, folder
         self._rehearsal, self._hardware = rehearsal, hardware
         self._rows = {job: self._row(job) for job in jobs}
+        self._added: dict[Job, dict[str, float]] = {}
         self._lock = threading.RLock()
+
+    def add(self, scores: dict[Job, dict[str, float]]) -> None:
+        """Columns from a stage that follows training."""
+        self._added |= scores
 
     def row(self, job: Job) -> dict[str, Any]:
         return self._rows[job]
@@ -49,7 +54,7 @@ class RunsTable:
             begun = self._folder.begun_runs()
             pending = (job for job, row in self._rows.items() if row["status"] == "pending")
             self._rows |= {job: self._row(job) for job in pending if job.folder.name in begun}
-            rows = list(self._rows.values())
+            rows = [row | self._added.get(job, {}) for job, row in self._rows.items()]
         other_scores = sorted({key for row in rows for key in row} - set(COLUMNS))
         types = dict.fromkeys(COUNTS, float) | {"devices": "Int64"}
         return pd.DataFrame(rows, columns=COLUMNS + other_scores).astype(types)

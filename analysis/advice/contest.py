@@ -110,10 +110,11 @@ class Contest(Summarised):
     def _crossover_sentences(self) -> list[str]:
         label, sentences = self.yardstick.label, []
         for each in (each for each in self.crossovers if each.determined):
+            interval = format_range(each.low, each.high, format_count)
             tested = min(self.fits[name].runs["flops"].max() for name in (each.before, each.after))
             sentences.append(
                 f"Crossover: {label(each.after)} overtakes {label(each.before)} at "
-                f"{format_count(each.flops)} FLOPs ({INTERVAL} {format_range(each.low, each.high, format_count)})"
+                f"{format_count(each.flops)} FLOPs ({INTERVAL} {interval})"
                 + (". That rests on the laws, beyond the runs." if each.high > tested else ".")
             )
         if not sentences:

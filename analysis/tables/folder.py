@@ -7,6 +7,7 @@ import pandas as pd
 
 from analysis.tables.files import Table
 from analysis.tables.runs import Runs
+from analysis.tables.selection import RATE_CHECK
 
 SCALE_AND_LOSS = ["params", "tokens", "flops", "loss"]
 CHECK_NUMBERS = [*SCALE_AND_LOSS, "forecast", "forecast_low", "forecast_high"]
@@ -36,7 +37,8 @@ def _read(table: Table, name: str, columns: list[str]) -> pd.DataFrame:
 def study_curves(table: Table, runs: Runs, with_left_out: bool = False) -> Runs | None:
     """The training curves of these runs."""
     points = _read(table, "curves.csv", ["run", *SCALE_AND_LOSS]).rename(columns={"run": "curve"})
-    names = [*runs["curve"], *(row["run"] for row in runs.left_out if with_left_out)]
+    left_out = [row["run"] for row in runs.left_out if with_left_out and row["reason"] != RATE_CHECK]
+    names = [*runs["curve"], *left_out]
     numbers = points[SCALE_AND_LOSS].to_numpy()
     usable = points.curve.isin(names) & (np.isfinite(numbers) & (numbers > 0)).all(axis=1)
     return Runs(points[usable]) if usable.any() else None

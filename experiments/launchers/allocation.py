@@ -44,10 +44,11 @@ def stages(order: Order, per_node: int) -> list[list[Batch]]:
         enough = (shape for shape in choices[trunk] if shape.devices * total >= whole.devices * trunk.flops)
         parts[next(enough, choices[trunk][-1])].append(str(number))
     checks = (choices[trunk][-1] for trunk in order.trunks if trunk.role == "check")
+    for_probes = Shape(1, min(whole.gpus, 1)) if order.document.get("probes") else NO_GPU
     return [
         [Batch("data", NO_GPU, ["data"])],
         [Batch("trunks", shape, numbers) for shape, numbers in parts.items()],
-        [Batch("finish", max(checks, default=NO_GPU), [None])],
+        [Batch("finish", max(checks, default=for_probes), [None])],
     ]
 
 

@@ -1,0 +1,30 @@
+# Minutes on a laptop: seven objectives, each at three sizes and three budgets. See docs/comparing.md.
+corpus:
+  source: builtin:python
+  max_bytes: 6MB
+  held_out: 0.15 # the probes' text comes from this share
+  evaluation_bytes: 100KB
+tokenizer:
+  vocab_size: 512
+  sample_bytes: 2MB
+model:
+  context: 32
+training:
+  batch_tokens: 1024
+  warmup_tokens: 20k
+
+sizes: [20k, 35k, 60k]
+tokens: [120k, 280k, 640k]
+rate_check: true
+variants:
+  causal: {}
+  prefix: {objective: prefix}
+  masked: {objective: masked}
+  replaced: {objective: replaced}
+  spans: {objective: spans}
+  denoise: {objective: denoise}
+  diffusion: {objective: diffusion}
+probes:
+  syntax: {source: builtin:python-syntax, max_labels: 8000}
+  package: {source: builtin:python-package, max_labels: 800}
+  summary: {source: builtin:python-summary, max_labels: 1500}
