@@ -16,6 +16,8 @@ from scaling.generate.beams import beam_search
 from scaling.generate.engine import Engine
 from scaling.generate.sampler import draw
 from scaling.generate.samples import Endings, Request, Sampling
+from scaling.generate.unmasking import Remasking, Unmasker
+from scaling.generate.writers import diffuses, writers
 from scaling.model.language_model import Message
 
 MOST_BEAMS = 1024
@@ -24,6 +26,8 @@ MOST_BEAMS = 1024
 class _Settings(Sampling):
     samples: Annotated[Count, Field(le=MOST_SAMPLES)] = 1
     beams: Annotated[Count, Field(le=MOST_BEAMS)] | None = None
+    steps: Count | None = None  # of a diffusion model; by default one for each token
+    remasking: Remasking = "low_confidence"
     chat: bool = True  # where the model has a chat template
     precision: Literal["bfloat16", "float32"] | None = None
 
@@ -33,17 +37,28 @@ def sample(model: epath.PathLike, prompts: str | Sequence[str] = "", **settings:
     how, prompts = validate(_Settings, settings, ""), [prompts] if isinstance(prompts, str) else prompts
     if how.beams and (how.samples > how.beams or {"temperature", "top_k", "top_p"} & how.model_fields_set):
         raise UserError("Beam search takes no temperature, top_k or top_p, and no more samples than beams.")
-    rows = []
-    for one in open_models(model):
+    models, rows = writers(open_models(model)), []
+    if {"steps", "remasking"} & how.model_fields_set and not any(map(diffuses, models)):
+        raise UserError(f"steps and remasking are for diffusion models, and {model} is not one.")
+    if how.beams and any(map(diffuses, models)):
+        raise UserError("Beam search writes from left to right, which a diffusion model does not.")
+    for one in models:
         chat = how.chat and one.codec.has_chat_template
         encoded = [one.codec.encode_prompt([Message(role="user", content=p)] if chat else p) for p in prompts]
         for prompt in encoded:  # before the weights are fetched
             Endings(one, how).limit(prompt)
-        engine = Engine(one, precision=how.precision)
-        if how.beams:
+        requests = [Request(prompt, range(how.samples)) for prompt in encoded]
+        engine = (
+            Unmasker(one, how.remasking, how.precision)
+            if diffuses(one)
+            else Engine(one, precision=how.precision)
+        )
+        if isinstance(engine, Unmasker):
+            drawn = engine.draw(requests, how, how.steps)
+        elif how.beams:
             drawn = [beam_search(engine, prompt, how.beams, how)[: how.samples] for prompt in encoded]
         else:
-            drawn = draw(engine, [Request(prompt, range(how.samples)) for prompt in encoded], how)
+            drawn = draw(engine, requests, how)
         del engine  # the next model needs the memory
         rows += [
             {"model": one.name, "prompt": prompt, "sample": number, "logprob": sum(text.logprobs)}

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from scaling.config import Count, CountOrZero, Several
+from scaling.config import Count, CountOrZero, Several, later
 from scaling.generate.choice import Choice
+from scaling.generate.unmasking import Remasking
 from scaling.train.run import Seed
 
 MOST_SAMPLES = 1_000_000
@@ -22,4 +23,6 @@ class Thinking(Choice):
     budgets: Several[CountOrZero] = ()
     budget_samples: Annotated[Count, Field(le=MOST_SAMPLES)] = 4
     search_widths: Several[Annotated[Count, Field(le=MOST_SAMPLES)]] = ()
+    steps: Several[Count] = later(())  # of a diffusion model; by default 1, 2, 4, ...
+    remasking: Remasking = later("low_confidence")
     precision: Literal["bfloat16", "float32"] | None = None

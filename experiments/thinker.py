@@ -1,10 +1,9 @@
 """Has one model attempt one task, and fills in the rows that a table of samples lacks."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import batched, product
-from typing import NamedTuple
-
-from scaling.generate.verifier import Verifier
+from typing import Any, NamedTuple
 
 from experiments.progress import Progress
 from experiments.samples_table import Row, SamplesTable
@@ -18,6 +17,9 @@ from scaling.generate.choice import Choice
 from scaling.generate.engine import Engine
 from scaling.generate.samples import Endings, Sampling
 from scaling.generate.step_search import search_steps
+from scaling.generate.unmasking import Unmasker, UnmaskingSolver
+from scaling.generate.verifier import Verifier
+from scaling.generate.writers import diffuses, writers
 from scaling.model.language_model import LanguageModel
 from scaling.tasks import Task
 
@@ -38,6 +40,7 @@ class Thinker:
         self, model: LanguageModel, task: Task, settings: Thinking, verifier: Verifier | None = None
     ) -> None:
         """Checks all that can be checked without the weights."""
+        writers([model])
         self._model, self._task, self._settings, self._verifier = model, task, settings, verifier
         self._sampling = Sampling(
             **settings.model_dump(include={*Choice.model_fields, "seed"}),
@@ -51,13 +54,15 @@ class Thinker:
         ]
         Endings(model, self._sampling).limit(max((one.prompt for one in self._posed), key=len))
 
-        self._methods = [self._samples()]
-        if task.form == "chain":  # a direct answer has no thought to cut and no steps to search
-            self._methods += [self._budgets()] * bool(settings.budgets)
+        self._methods = self._steps() if diffuses(model) else [self._samples()]
+        # A direct answer has no thought to cut and no steps to search, and both go from left to right.
+        if task.form == "chain" and not diffuses(model):
+            self._methods += [self._budgets()] if settings.budgets else []
             self._methods += map(self._search, dict.fromkeys(settings.search_widths))
 
         # Precision is left out, so that a CPU may end what a GPU began.
         setup = digest(model.identity, self._sampling, settings.shots, verifier and verifier.model.identity)
+        setup = digest(setup, settings.remasking) if diffuses(model) else setup
         as_trained = model.task and model.task["form"] == task.form
         self._problem_rows = [
             {
@@ -97,8 +102,7 @@ class Thinker:
         if not (work := sum(bool(places) for own in missing for places in own)):
             return
         with progress.counting(f"sampling {self._model.name}", work) as advance:
-            engine = Engine(self._model, precision=self._settings.precision)
-            solver = Solver(engine, self._task, self._sampling, self._verifier)
+            solver = self._solver()
             for method, lacking in zip(self._methods, missing, strict=True):
                 for index, attempts in method.solve(solver, lacking):
                     keys = [method.keys[at] for at in lacking[index]]
@@ -107,9 +111,27 @@ class Thinker:
                     )
                     advance()
 
+    def _solver(self) -> Solver:
+        settings, rest = self._settings, (self._task, self._sampling, self._verifier)
+        if diffuses(self._model):
+            return UnmaskingSolver(Unmasker(self._model, settings.remasking, settings.precision), *rest)
+        return Solver(Engine(self._model, precision=settings.precision), *rest)
+
     def _samples(self) -> Method:
         keys = [{"sample": number} for number in range(self._settings.samples)]
         return Method(keys, lambda solver, missing: solver.attempts(self._posed, missing))
+
+    def _steps(self) -> list[Method]:
+        """A diffusion model's thinking budget is its number of steps."""
+        masks = min(self._sampling.max_tokens, self._model.config.context)
+        counts = self._settings.steps or [2**power for power in range(masks.bit_length())]
+        return [
+            self._in_rounds(
+                [{"thinking_budget": steps, "sample": number} for number in range(self._settings.samples)],
+                partial(UnmaskingSolver.in_steps, steps=steps, samples=self._settings.samples),
+            )
+            for steps in sorted(set(counts))
+        ]
 
     def _budgets(self) -> Method:
         budgets, each = sorted(set(self._settings.budgets)), self._settings.budget_samples
@@ -132,7 +154,7 @@ class Thinker:
         )
 
     def _in_rounds(
-        self, keys: list[Row], attempt: Callable[[Solver, list[Posed]], list[list[Attempt]]]
+        self, keys: list[Row], attempt: Callable[[Any, list[Posed]], list[list[Attempt]]]
     ) -> Method:
         """`attempt` gives each problem an attempt for every key."""
 

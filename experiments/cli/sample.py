@@ -11,6 +11,8 @@ from experiments.cli.sampling_options import given, sampling_options
 @click.option("--prompt", "prompts", multiple=True, metavar="TEXT", help="May be given several times.")
 @click.option("--samples", "-n", metavar="COUNT", help="For each prompt. The default is 1.")
 @click.option("--beams", type=int, help="Search for the likeliest text with this many beams.")
+@click.option("--steps", metavar="COUNT", help="Of a diffusion model. The default is one for each token.")
+@click.option("--remasking", type=click.Choice(["low_confidence", "random"]), help="What it masks again.")
 @sampling_options
 @json_option
 def sample(model: str, prompts: tuple[str, ...], as_json: bool, **options: Any) -> None:

@@ -27,6 +27,8 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
 @click.option("--budgets", metavar="0,16,64", callback=_counts, help="Force the answer after so many tokens.")
 @click.option("--budget-samples", metavar="COUNT", help="For each problem and budget. The default is 4.")
 @click.option("--search-widths", metavar="4,16", callback=_counts, help="Search by steps under the verifier.")
+@click.option("--steps", metavar="1,2,4", callback=_counts, help="Of a diffusion model, as its budgets.")
+@click.option("--remasking", type=click.Choice(["low_confidence", "random"]), help="What it masks again.")
 @sampling_options
 @json_option
 def think(

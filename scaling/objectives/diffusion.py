@@ -76,14 +76,10 @@ class Diffusion(Packed):
         return Replies().scores(loss, store) if store.task else super().scores(loss, store)
 
     def flops_per_example(self, model: ModelConfig) -> int:
-        return TRAINING_PASSES * denoising_flops(model, model.context)
+        return TRAINING_PASSES * forward_flops(model, model.context, model.context**2)
 
     def tokens_per_epoch(self, model: ModelConfig, store: TokenStore) -> int:
         return (Replies() if store.task else super()).tokens_per_epoch(model, store)
-
-
-def denoising_flops(model: ModelConfig, length: int) -> int:
-    return forward_flops(model, length, length**2)
 
 
 def _levels(batch: Windows) -> Float[Array, " rows"]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from pydantic import Field
 
 from scaling.accounting.flops import TRAINING_PASSES, head_flops, stack_flops
-from scaling.accounting.params import ParamCounts, count_params
+from scaling.accounting.params import ParamCounts, count_params, stack_params
 from scaling.config import BY_RULE, Amount, Fraction
 from scaling.data.store import TokenStore
 from scaling.model.config import Architecture, ModelConfig
@@ -70,7 +70,7 @@ class Replaced(Packed):
     def count_params(self, model: ModelConfig) -> ParamCounts:
         own, small = count_params(model), self._generator(model)
         joints = 2 * model.width * small.width + (model.width + 1) ** 2
-        return ParamCounts(*map(sum, zip(own, count_params(small), (joints, joints, 0), strict=True)))
+        return ParamCounts(*map(sum, zip(own, stack_params(small), (joints, joints, 0), strict=True)))
 
     def luck(self, examples: Numbers, windows: Numbers) -> Numbers:
         return examples
@@ -119,8 +119,7 @@ class Replaced(Packed):
         return TRAINING_PASSES * (stacks + joints + head_flops(model, masks))
 
     def _generator(self, model: ModelConfig) -> ModelConfig:
-        """A bare stack, with the heads and the feed-forward layer that the dial gives its width."""
+        """With the heads and the feed-forward layer that the dial gives its width."""
         width = 8 * max(1, round(model.width * self.generator / 8))
         by_rule = dict.fromkeys(("heads", "kv_heads", "head_dim", "ffn"), BY_RULE)
-        bare = model.replace(width=width, vocab_size=0, segments=0, head_transform=False, **by_rule)
-        return shape_for(None, bare)
+        return shape_for(None, model.replace(width=width, **by_rule))
