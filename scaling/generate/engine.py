@@ -18,6 +18,7 @@ from scaling.generate.cache import Cache
 from scaling.generate.passes import Passes, Weights
 from scaling.model.kernels import ROW_AXES
 from scaling.model.language_model import Arrays, LanguageModel
+from scaling.objectives import OBJECTIVES
 from scaling.train.mesh import mesh_of, shardings, this_machine
 from scaling.train.trainer import cache_compiled_programs
 
@@ -37,6 +38,7 @@ class Engine:
         precision: str | None = None,
         slots: int | None = None,
     ) -> None:
+        _require_cacheable(model)
         cache_compiled_programs()
         machine, config, counts = this_machine(), model.config, count_params(model.config)
         self.model, self._on_cpu, self._slots = model, machine.platform == "cpu", slots
@@ -88,6 +90,8 @@ class Engine:
 
     def _placed(self, stored: Arrays) -> Weights:
         blank = {"/".join(map(str, path)): w for path, w in nnx.to_flat_state(nnx.state(self.passes.blank))}
+        if missing := sorted(blank.keys() - stored.keys()):
+            raise UserError(f"{self.model.name} is no plain decoder: it lacks the weight {missing[0]}.")
         axes = {name: weight.axes for name, weight in blank.items()}
 
         def place(arrays: Arrays) -> dict[str, Any]:
@@ -104,6 +108,20 @@ class Engine:
                 place({name: stored[name][layer] for name in stacked})["blocks"]
                 for layer in range(self.model.config.depth)
             ],
+        )
+
+
+def _require_cacheable(model: LanguageModel) -> None:
+    """The cache serves causal attention with no bias, in layers that each have their own weights."""
+    used = model.config.model_dump()  # which has these settings only where they are not the default
+    faults = [f"{key}={used[key]}" for key in ("architecture", "block", "shared_layers") if key in used]
+    if model.config.positions == "relative":
+        faults.append("positions=relative")
+    if (objective := model.training.get("objective")) and OBJECTIVES[objective].masks_attention:
+        faults.append(f"objective={objective}")
+    if faults:
+        raise UserError(
+            f"The sampler runs causal transformer decoders, and not {model.name}: it has {', '.join(faults)}."
         )
 
 

@@ -1,51 +1,14 @@
-"""The decoder under Hugging Face's names: Qwen3 with QK-norm, Qwen2 with biases, and otherwise Llama."""
+"""A decoder for export, under Hugging Face's names: Qwen3 with QK-norm, and otherwise Llama."""
 
 from typing import Any
 
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
+from scaling.model.huggingface_family import in_module
+from scaling.model.huggingface_llama import MODULES, ROPE_SCALING_KEYS, Llama
 from scaling.model.language_model import Arrays
 
-CONFIG_KEYS = {
-    "width": "hidden_size",
-    "depth": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "context": "max_position_embeddings",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_base": "rope_theta",  # the older spelling, which both transformers 4 and 5 read
-    "norm_epsilon": "rms_norm_eps",
-}
-
-ROPE_SCALING_KEYS = {
-    "factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_context": "original_max_position_embeddings",
-}
-
-WEIGHT_NAMES = {
-    "embed/embedding": "model.embed_tokens.weight",
-    "blocks/attention_norm/scale": "model.layers.{layer}.input_layernorm.weight",
-    "blocks/attention/query/kernel": "model.layers.{layer}.self_attn.q_proj.weight",
-    "blocks/attention/key/kernel": "model.layers.{layer}.self_attn.k_proj.weight",
-    "blocks/attention/value/kernel": "model.layers.{layer}.self_attn.v_proj.weight",
-    "blocks/attention/query/bias": "model.layers.{layer}.self_attn.q_proj.bias",
-    "blocks/attention/key/bias": "model.layers.{layer}.self_attn.k_proj.bias",
-    "blocks/attention/value/bias": "model.layers.{layer}.self_attn.v_proj.bias",
-    "blocks/attention/output/kernel": "model.layers.{layer}.self_attn.o_proj.weight",
-    "blocks/attention/query_norm/scale": "model.layers.{layer}.self_attn.q_norm.weight",
-    "blocks/attention/key_norm/scale": "model.layers.{layer}.self_attn.k_norm.weight",
-    "blocks/ffn_norm/scale": "model.layers.{layer}.post_attention_layernorm.weight",
-    "blocks/ffn/gate/kernel": "model.layers.{layer}.mlp.gate_proj.weight",
-    "blocks/ffn/up/kernel": "model.layers.{layer}.mlp.up_proj.weight",
-    "blocks/ffn/down/kernel": "model.layers.{layer}.mlp.down_proj.weight",
-    "norm/scale": "model.norm.weight",
-    "head/kernel": "lm_head.weight",
-}
+EXPORTED = {*Llama.keys, "qk_norm", "qkv_bias", "rope_scaling"}
 
 
 def huggingface_config(model: ModelConfig, end_of_text: int) -> dict[str, Any]:
@@ -54,7 +17,7 @@ def huggingface_config(model: ModelConfig, end_of_text: int) -> dict[str, Any]:
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
-        **{theirs: getattr(model, ours) for ours, theirs in CONFIG_KEYS.items()},
+        **{theirs: getattr(model, ours) for ours, (theirs, _) in Llama.keys.items()},
         "rope_scaling": _rope_scaling(model),
         "hidden_act": "silu",
         "sliding_window": None,
@@ -66,12 +29,13 @@ def huggingface_config(model: ModelConfig, end_of_text: int) -> dict[str, Any]:
 
 def huggingface_weights(weights: Arrays) -> Arrays:
     """The contents of model.safetensors, as views of `weights`."""
+    if foreign := [name for name in weights if name.rpartition("/")[0] not in MODULES]:
+        raise UserError(f"The weight {foreign[0]} cannot be exported: Llama has no such weight.")
     tensors = {}
     for name, array in weights.items():
-        layers = array if name.startswith("blocks/") else [array]
-        for layer, tensor in enumerate(layers):
-            # Flax keeps a kernel as (in, out), and PyTorch as (out, in).
-            tensors[WEIGHT_NAMES[name].format(layer=layer)] = tensor.T if name.endswith("/kernel") else tensor
+        theirs = in_module(MODULES, name)
+        for layer, tensor in enumerate(array if name.startswith("blocks/") else [array]):
+            tensors[theirs.name.format(layer=layer)] = tensor.T if theirs.transposed else tensor
     return tensors
 
 
@@ -83,6 +47,9 @@ def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:
 
 
 def _family(model: ModelConfig) -> str:
+    # A setting that Llama lacks is in the dump only where it is used, so a new one is refused too.
+    if foreign := [f"{key}={value}" for key, value in model.model_dump().items() if key not in EXPORTED]:
+        raise UserError(f"Only models like Llama can be exported, and this one has {', '.join(foreign)}.")
     if model.qkv_bias:
         raise UserError(
             "A model with qkv_bias cannot be exported: only Qwen2 has those biases, and `transformers` "

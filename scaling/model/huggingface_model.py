@@ -1,11 +1,11 @@
-"""Opens a Hugging Face model of the Llama family. docs/models.md says which."""
+"""Opens a Hugging Face model. docs/models.md says which."""
 
 from pathlib import Path
 
 from scaling.config import digest
 from scaling.data.huggingface_codec import HuggingFaceCodec
 from scaling.errors import UserError
-from scaling.model.huggingface_config import read_config
+from scaling.model.huggingface_config import family_of
 from scaling.model.huggingface_files import (
     CONFIG,
     GENERATION,
@@ -29,11 +29,12 @@ def open_huggingface(source: Path | str) -> LanguageModel:
     files = ModelFiles(source)
     if not (document := files.document(CONFIG)):
         raise UserError(f"{files.name} has no {CONFIG}, so it is no model that `transformers` saved.")
-    config = read_config(document, files.name)
+    family = family_of(document, files.name)
+    config = family.config(document, files.name)
     tokenizer_files = _tokenizer_files(files)
     codec = HuggingFaceCodec(files.folder, _ends(files), config.vocab_size)
     weight_files = _weight_files(files)
-    weights = StoredWeights(weight_files, config, files.name)
+    weights = StoredWeights(weight_files, family, config, files.name)
     contents = {path.name: content_digest(path) for path in [*tokenizer_files, *weight_files]}
     return LanguageModel(
         name=_short_name(Path(source)),

@@ -1,7 +1,9 @@
-"""Reads a Llama-family model's safetensors files into the decoder's weights."""
+"""Reads a Hugging Face model's safetensors files into a network's weights."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +14,15 @@ from jaxtyping import Float
 
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-from scaling.model.huggingface import WEIGHT_NAMES
-from scaling.model.language_model import Arrays, decoder_shapes
+from scaling.model.huggingface_family import Family
+from scaling.model.language_model import Arrays, network_shapes
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-EMBEDDING, HEAD = WEIGHT_NAMES["embed/embedding"], WEIGHT_NAMES["head/kernel"]
-DERIVED = "rotary_emb.inv_freq"  # older files hold what follows from rope_theta
 
 
 class Stored(NamedTuple):
     file: Path
+    key: str  # its name as the file spells it
     shape: tuple[int, ...]
     dtype: str
 
@@ -29,47 +30,51 @@ class Stored(NamedTuple):
 class StoredWeights:
     """Checks the files' headers against the config at once, and reads the tensors only when asked."""
 
-    def __init__(self, files: Sequence[Path], config: ModelConfig, name: str) -> None:
-        self._config, self._name, self._shapes = config, name, decoder_shapes(config)
+    def __init__(self, files: Sequence[Path], family: Family, config: ModelConfig, name: str) -> None:
+        self._depth, self._name, self._shapes = config.depth, name, network_shapes(config)
+        self._tensors = {weight: family.tensor(weight, config) for weight in self._shapes}
         self._stored: dict[str, Stored] = {}
-        for file in files:
-            for tensor, stored in _header(file).items():
-                if tensor in self._stored:
-                    raise UserError(f"{name} has the tensor {tensor} in two files.")
-                if not tensor.endswith(DERIVED):
-                    self._stored[tensor] = stored
+        for stored in chain.from_iterable(map(_header, files)):
+            if (tensor := family.respelled(stored.key)) in self._stored:
+                raise UserError(f"{name} has the tensor {tensor} twice.")
+            if not re.fullmatch(family.unused, tensor):
+                self._stored[tensor] = stored
+        self._copies = {copy: of for copy, of in family.copies(config).items() if copy in self._stored}
         self._require_fit()
 
     def read(self) -> Arrays:
-        self._require_one_tied_matrix()
+        for copy, original in self._copies.items():
+            if not np.array_equal(self._read(copy), self._read(original)):
+                raise UserError(
+                    f"{self._name} has tie_word_embeddings, but its {copy} is not its {original}."
+                )
         return {weight: self._weight(weight) for weight in self._shapes}
 
-    def _tensors_of(self, weight: str) -> list[str]:
-        layers = self._config.depth if weight.startswith("blocks/") else 1
-        return [WEIGHT_NAMES[weight].format(layer=layer) for layer in range(layers)]
+    def _names_of(self, weight: str) -> list[str]:
+        layers = self._depth if "blocks/" in weight else 1
+        return [self._tensors[weight].name.format(layer=layer) for layer in range(layers)]
 
     def _weight(self, weight: str) -> Float[np.ndarray, "..."]:
         """Filled a layer at a time, so that only one tensor is ever in memory twice."""
-        tensors = self._tensors_of(weight)
-        dtype, *others = {self._stored[tensor].dtype for tensor in tensors}
-        array = np.empty(self._shapes[weight], DTYPES["F32" if others else dtype])
-        for layer, tensor in zip(array if weight.startswith("blocks/") else [array], tensors, strict=True):
-            layer[...] = self._tensor(tensor).T if weight.endswith("/kernel") else self._tensor(tensor)
-        return array
+        tensor, names = self._tensors[weight], self._names_of(weight)
+        dtype, *others = {self._stored[name].dtype for name in names}
+        array = np.empty(self._shapes[weight], DTYPES["F32" if others or tensor.factor != 1 else dtype])
+        for layer, name in zip(array if "blocks/" in weight else [array], names, strict=True):
+            part = np.split(self._read(name), tensor.parts, axis=-1)[tensor.part]
+            layer[...] = part.T if tensor.transposed else part
+        return array if tensor.factor == 1 else array * tensor.factor
 
-    def _tensor(self, tensor: str) -> Float[np.ndarray, "..."]:
-        with _opened(self._stored[tensor].file) as file:
-            return file.get_tensor(tensor)
+    def _read(self, name: str) -> Float[np.ndarray, "..."]:
+        with _opened(self._stored[name].file) as file:
+            return file.get_tensor(self._stored[name].key)
 
     def _expected(self) -> dict[str, tuple[int, ...]]:
         expected = {}
-        for weight, shape in self._shapes.items():
-            shape = shape[1:] if weight.startswith("blocks/") else shape
-            shape = shape[::-1] if weight.endswith("/kernel") else shape
-            expected |= dict.fromkeys(self._tensors_of(weight), shape)
-        if self._config.tie_embeddings and HEAD in self._stored:
-            expected[HEAD] = expected[EMBEDDING]
-        return expected
+        for weight, tensor in self._tensors.items():
+            shape = self._shapes[weight][1:] if "blocks/" in weight else self._shapes[weight]
+            *leading, last = shape[::-1] if tensor.transposed else shape
+            expected |= dict.fromkeys(self._names_of(weight), (*leading, last * tensor.parts))
+        return expected | {copy: expected[original] for copy, original in self._copies.items()}
 
     def _require_fit(self) -> None:
         expected, stored = self._expected(), self._stored
@@ -88,16 +93,11 @@ class StoredWeights:
         if found := [f"{fault}: {_some(tensors)}" for fault, tensors in faults.items() if tensors]:
             raise UserError(f"The tensors of {self._name} do not fit its config.json; {'; '.join(found)}.")
 
-    def _require_one_tied_matrix(self) -> None:
-        stored_twice = self._config.tie_embeddings and HEAD in self._stored
-        if stored_twice and not np.array_equal(self._tensor(HEAD), self._tensor(EMBEDDING)):
-            raise UserError(f"{self._name} has tie_word_embeddings, but its {HEAD} is not its {EMBEDDING}.")
 
-
-def _header(path: Path) -> dict[str, Stored]:
+def _header(path: Path) -> list[Stored]:
     with _opened(path) as file:
-        views = {tensor: file.get_slice(tensor) for tensor in file.offset_keys()}
-        return {name: Stored(path, tuple(view.get_shape()), view.get_dtype()) for name, view in views.items()}
+        views = {key: file.get_slice(key) for key in file.offset_keys()}
+        return [Stored(path, key, tuple(view.get_shape()), view.get_dtype()) for key, view in views.items()]
 
 
 @contextmanager

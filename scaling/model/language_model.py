@@ -1,4 +1,4 @@
-"""A trained decoder with its tokenizer, whether a sweep made it or someone else."""
+"""A trained network with its tokenizer, whether a sweep made it or someone else."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class LanguageModel:
     task: dict[str, Any] | None = None  # the settings of the generated task that it was trained on
 
 
-def decoder_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def network_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Of the weights that a language model must have."""
     state = nnx.state(nnx.eval_shape(lambda: Network(config, Kernels(), nnx.Rngs(0))))
     return {"/".join(map(str, path)): weight.shape for path, weight in nnx.to_flat_state(state)}

@@ -17,12 +17,13 @@ from safetensors.numpy import load_file, save_file
 from scaling.data.huggingface_tokenizer import HuggingFaceTokenizer
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig, RopeScaling
-from scaling.model.network import Network
-from scaling.model.huggingface import CONFIG_KEYS, huggingface_config, huggingface_weights
-from scaling.model.huggingface_config import FAMILIES, read_config
+from scaling.model.huggingface import huggingface_config, huggingface_weights
+from scaling.model.huggingface_config import FAMILIES, family_of
 from scaling.model.huggingface_model import open_huggingface
 from scaling.model.kernels import Kernels
-from scaling.model.language_model import decoder_shapes
+from scaling.model.language_model import network_shapes
+from scaling.model.network import Network
+from scaling.model.presets import PRESETS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What transformers 5.27.1 gave in float32: the chat's tokens, and the five largest logits after them.
@@ -39,6 +40,10 @@ LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 LLAMA_3 |= {"original_max_position_embeddings": 32}
 SCALED = RopeScaling(factor=8, low_freq_factor=1, high_freq_factor=4, original_context=32)
 UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def read_config(document, name):
+    return family_of(document, name).config(document, name)
 
 
 def logits(model, tokens):
@@ -75,7 +80,7 @@ def write(store, tmp_path):
     def write(config=TINY, dtype=np.float32):
         (folder := tmp_path / "model").mkdir()
         draw, tokenizer = np.random.default_rng(0), HuggingFaceTokenizer(store.tokenizer)
-        shapes = decoder_shapes(config).items()
+        shapes = network_shapes(config).items()
         weights = {name: draw.normal("scale" in name, 0.3, shape).astype(dtype) for name, shape in shapes}
         tensors = jax.tree.map(np.ascontiguousarray, huggingface_weights(weights))
         save_file(tensors, folder / "model.safetensors")
@@ -152,11 +157,13 @@ def test_each_family_as_transformers_saves_it(folder, family, options, dtype):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_mean_what_they_do_in_transformers(family):
-    given = {"num_attention_heads": 64} | ({"sliding_window": None} if family == "mistral" else {})
+    keys = {ours: theirs for ours, (theirs, _) in FAMILIES[family].keys.items()}
+    given = {keys["heads"]: 64} | ({"sliding_window": None} if family == "mistral" else {})
     ours = read_config({"model_type": family} | given, "model")
     theirs = transformers.AutoConfig.for_model(family, **given).to_dict()
-    theirs |= theirs["rope_parameters"] | {"head_dim": theirs.get("head_dim", 4096 // 64)}
-    assert {key: getattr(ours, key) for key in CONFIG_KEYS} == {a: theirs[b] for a, b in CONFIG_KEYS.items()}
+    implied = {"head_dim": 4096 // 64, "n_positions": 512}
+    theirs = implied | theirs | theirs.get("rope_parameters", {}) | {"n_inner": 4 * 768}
+    assert {key: getattr(ours, key) for key in keys} == {a: theirs[b] for a, b in keys.items()}
 
 
 def test_both_spellings_of_rope():
@@ -193,15 +200,31 @@ def test_transformers_reads_our_rope_scaling(write):
     np.testing.assert_allclose(logits(open_huggingface(folder), tokens), theirs, atol=1e-4)
 
 
-def test_biases_are_not_exported():
-    with pytest.raises(UserError, match="qkv_bias"):
-        huggingface_config(TINY.replace(qkv_bias=True), end_of_text=1)
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        *{"qkv_bias": True, "biases": True, "norm": "layer", "norm_position": "after"}.items(),
+        *{"activation": "relu", "positions": "none", "segments": 2, "head_transform": True}.items(),
+        *{"architecture": "encoder", "block": "lstm"}.items(),
+    ],
+)
+def test_what_llama_lacks_is_not_exported(option, value):
+    llama = TINY.replace(**PRESETS["llama"])
+    assert huggingface_config(llama, end_of_text=1)["model_type"] == "llama"
+    with pytest.raises(UserError, match=option):
+        huggingface_config(llama.replace(**{option: value}), end_of_text=1)
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type gpt2"),
+        ({"model_type": "falcon"}, "model_type falcon"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"model_type": "bert", "architectures": ["BertForTokenClassification"]}, "BertForMaskedLM or"),
+        ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, "feed_forward_proj"),
+        ({"model_type": "t5", "tie_word_embeddings": False}, "tie_word_embeddings"),
+        ({"model_type": "t5", "num_decoder_layers": 2}, "num_decoder_layers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "mistral"}, "sliding_window = 4096"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
