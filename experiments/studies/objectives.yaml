@@ -14,15 +14,15 @@ training:
   warmup_tokens: 20k
 
 sizes: [20k, 35k, 60k]
-tokens: [120k, 280k, 640k]
+tokens: [100k, 220k, 500k]
 rate_check: true
-variants:
-  causal: {}
-  prefix: {objective: prefix}
-  masked: {objective: masked}
-  replaced: {objective: replaced}
-  spans: {objective: spans}
-  denoise: {objective: denoise}
+variants: # each factor is from an earlier rate check
+  causal: {rules.rate_factor: 2}
+  prefix: {objective: prefix, rules.rate_factor: 2}
+  masked: {objective: masked, rules.rate_factor: 1.3}
+  replaced: {objective: replaced, rules.rate_factor: 0.8}
+  spans: {objective: spans, rules.rate_factor: 1.5}
+  denoise: {objective: denoise, rules.rate_factor: 2}
   diffusion: {objective: diffusion}
 probes:
   syntax: {source: builtin:python-syntax, max_labels: 8000}

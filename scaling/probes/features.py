@@ -12,6 +12,7 @@ from more_itertools import constrained_batches
 from scaling.model.kernels import Kernels
 from scaling.model.network import Tokens
 from scaling.probes.alignment import Encoded
+from scaling.probes.head import Features
 from scaling.train.run import Recipe
 from scaling.train.step import Steps, Weights
 from scaling.train.trainer import compiled_part
@@ -20,7 +21,6 @@ BATCH_TOKENS = 4096
 CHUNK_TOKENS = 8 * BATCH_TOKENS  # whose states are held at once, unless one example has more
 SHORTEST_ROW = 64
 
-type Features = Float[np.ndarray, "labels features"]
 type States = Float[np.ndarray, "tokens width"]
 type Read = Callable[[Weights, Tokens, Bool[Array, "rows time"]], tuple[Array, Array]]
 

@@ -1,6 +1,7 @@
 """Softmax regression with a ridge penalty. The problem is convex, so its answer owes nothing to tuning."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from scipy.special import log_softmax
 from scaling.probes.task import TRAIN, VALIDATION, PerLabel
 
 type Features = Float[np.ndarray, "labels features"]
+type Matrix = Float[np.ndarray, "_ _"]
+type Point = Float[np.ndarray, " weights"]
 type LogProbabilities = Float[np.ndarray, "labels classes"]
 
 PENALTIES = 4.0 ** np.arange(2, -11, -1)  # on half the squared weights, beside the mean log loss
 BIAS_VARIANCE = 100  # of a wide prior, so that a class which training lacks has a finite loss
 PAST_THE_BEST = 1.005  # a validation loss so far above the least ends the search
-TOLERANCE = 1e-4  # of the gradient, in coordinates in which the curvature is about 1
+TOLERANCE = 3e-4  # of the gradient's norm, in coordinates in which the curvature is about 1
 CURVATURE = 0.1  # of the log loss in the logits, roughly
 
 
@@ -59,21 +62,43 @@ def _principal_components(features: Features, training: np.ndarray) -> tuple[Fea
 
 
 def _minimum(
-    inputs: Features, labels: PerLabel, penalties: np.ndarray, variances: np.ndarray, start: np.ndarray
-) -> Float[np.ndarray, "features classes"]:
+    inputs: Features, labels: PerLabel, penalties: Matrix, variances: Matrix, start: Matrix
+) -> Matrix:
+    """By Newton's method with conjugate gradients.
+
+    L-BFGS-B would use SciPy's own BLAS beside NumPy's, and their threads can slow each other a hundredfold.
+    """
     scale, rows = (CURVATURE * variances + penalties) ** -0.5, np.arange(len(labels))
+    columns = np.ascontiguousarray(inputs.T)  # so that sums over the classes run along whole rows
 
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = scale * point.reshape(start.shape)
-        logits = weights.T @ inputs.T  # classes first, so that sums over them run along whole rows
-        logits -= logits.max(0)
-        errors = np.exp(logits)
-        totals = errors.sum(0)
-        value = np.mean(np.log(totals) - logits[labels, rows]) + (penalties * weights**2).sum() / 2
-        errors /= totals
+    def weights_at(point: Point) -> Matrix:
+        return scale * point.reshape(start.shape)
+
+    def pulled_back(by_logits: Matrix, weights: Matrix) -> Point:
+        return (scale * (columns @ by_logits.T / len(rows) + penalties * weights)).ravel()
+
+    @lru_cache(1)
+    def forward(point: bytes) -> tuple[float, Matrix]:
+        weights = weights_at(np.frombuffer(point))
+        logs = log_softmax(weights.T @ columns, axis=0)
+        return float((penalties * weights**2).sum() / 2 - logs[labels, rows].mean()), np.exp(logs)
+
+    def gradient(point: Point) -> Point:
+        errors = forward(point.tobytes())[1].copy()
         errors[labels, rows] -= 1
-        return float(value), (scale * ((errors @ inputs).T / len(rows) + penalties * weights)).ravel()
+        return pulled_back(errors, weights_at(point))
 
-    options = {"gtol": TOLERANCE, "ftol": 0, "maxiter": 15_000}
-    found = minimize(objective, (start / scale).ravel(), jac=True, method="L-BFGS-B", options=options)
-    return scale * found.x.reshape(start.shape)
+    def hessian_times(point: Point, direction: Point) -> Point:
+        probabilities = forward(point.tobytes())[1]
+        moved = probabilities * (weights_at(direction).T @ columns)
+        return pulled_back(moved - probabilities * moved.sum(0), weights_at(direction))
+
+    found = minimize(
+        lambda point: forward(point.tobytes())[0],
+        (start / scale).ravel(),
+        jac=gradient,
+        hessp=hessian_times,
+        method="trust-ncg",
+        options={"gtol": TOLERANCE},
+    )
+    return weights_at(found.x)

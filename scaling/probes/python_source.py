@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tokenize
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate, islice
 from pathlib import Path
@@ -65,7 +66,8 @@ def syntactic_classes(file: File) -> Iterator[Example]:
     """What is each word of this snippet: a keyword, a call, an attribute, part of a comment...?"""
     words = list(_classed_words(file))
     for start, end in _snippets(file.text):
-        spans = [Span(at - start, to - start, label) for at, to, label in words if start <= at < end]
+        within = words[bisect_left(words, (start,)) : bisect_left(words, (end,))]
+        spans = [Span(at - start, to - start, label) for at, to, label in within]
         if spans:
             yield Example(file.text[start:end], tuple(spans), file.name)
 
@@ -114,7 +116,7 @@ def _snippets(text: str) -> Iterator[tuple[int, int]]:
 
 def _sentences(paragraph: str) -> list[str]:
     """Those of prose: no heading, list of arguments or example."""
-    found = re.split(r"(?<=\.) (?=[A-Z])", " ".join(paragraph.split()))
+    found = re.split(r"(?<=\.) (?=[A-Z])", " ".join(paragraph.split())) if "---" not in paragraph else []
     return [one for one in found if len(one) in SENTENCE_CHARACTERS and re.fullmatch(r"[A-Z][^:>]*\.", one)]
 
 

@@ -124,7 +124,7 @@ def test_a_span_gives_its_first_mean_and_last_state():
 
 def test_python_labels_its_own_words_and_summaries():
     text = (
-        'def é(size):\n    """Measure the whole thing.\n\n    It takes a while to do. No part of it is kept.\n'
+        'def é(size):\n    """Measure the whole thing.\n\n    It takes time to run. No part of it is kept.\n'
         '    """\n    total = "ü" + box.side + box.grow(by=size)  # roughly' + " " * 70 + "\n"
     )
     file = File("a.py", "a", text, ast.parse(text))
