@@ -1,5 +1,7 @@
 """Denoising, as in BART (Lewis et al. 2020): the decoder writes out the whole of a corrupted window."""
 
+# pyright: reportIncompatibleMethodOverride=false
+
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 

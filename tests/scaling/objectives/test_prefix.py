@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import jax
 import numpy as np
 from flax import nnx
@@ -10,7 +12,7 @@ from tests.scaling.families import Family
 
 
 def test_a_prediction_depends_on_all_before_it_and_the_prefix_sees_both_ways(make_recipe):
-    objective, model = Prefix(), make_recipe(context=8).model
+    objective, model = Prefix(), make_recipe(context=8, depth=1).model
     # The first row is a window, and each further one has one token changed.
     tokens, real = np.arange(9) + 100 * np.eye(10, 9, k=-1, dtype=int), np.ones((10, 8), bool)
 
@@ -36,6 +38,7 @@ def test_a_prediction_depends_on_all_before_it_and_the_prefix_sees_both_ways(mak
 
 class TestPrefix(Family):
     objective = "prefix"
+    model: ClassVar = {"depth": 1}
 
     def masked_pairs(self, model):
         time = model.context

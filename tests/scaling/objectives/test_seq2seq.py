@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import groupby, pairwise
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -109,6 +110,7 @@ def test_sentences_end_where_the_real_text_has_a_full_stop_or_a_line_end(store):
     assert Denoise().held_out(model, NoiseStore(320, 4000)).ends.shape == (4, 1024)
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_a_decoder_that_is_shown_no_later_token(store):
     objective = Spans()
     model = shape_for(None, objective.adapt(ModelConfig(vocab_size=320, context=32, width=16, depth=1)))
@@ -141,17 +143,21 @@ def test_settings_that_leave_nothing_to_learn_are_refused():
         Denoise(noise="none", permute_sentences=False)
 
 
-class TestDenoise(Family):
-    objective = "denoise"
+class EncoderDecoder(Family):
+    model: ClassVar = {"depth": 1}  # on each side
 
     def masked_pairs(self, model):
         _, target = self.recipe_of().objective.lengths(model.context)
         return model.depth * target * (target - 1) // 2
 
 
-class TestSpans(Family):
-    objective, masked_pairs = "spans", TestDenoise.masked_pairs
+class TestDenoise(EncoderDecoder):
+    objective = "denoise"
+
+
+class TestSpans(EncoderDecoder):
+    objective, steps = "spans", 1200  # a step predicts a sixth of its text
 
     def trivial_loss(self, store):
-        """Two of a target's seven tokens are sentinels, and are granted."""
-        return super().trivial_loss(store) * 5 / 7
+        """A target has five tokens of text and two sentinels. The first of those has four places."""
+        return (5 * super().trivial_loss(store) + np.log(4)) / 7
