@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Literal
 
 from etils import epath
 from matplotlib.figure import Figure
@@ -10,13 +9,13 @@ from matplotlib.figure import Figure
 from analysis.plots.attention import attention_figure
 from experiments.models import open_models
 from scaling.errors import UserError
-from scaling.model.attention_maps import attention_maps
+from scaling.model.attention_maps import Kind, attention_maps
 from scaling.model.blocks import BLOCKS
 from scaling.model.language_model import LanguageModel
 from scaling.objectives import OBJECTIVES
 from scaling.objectives.seq2seq import Seq2Seq
 
-MOST_TOKENS = 512  # the maps of all layers are held at once
+MOST_TOKENS = 1024  # more would be less than a pixel each
 FORMATS = (".png", ".svg", ".pdf")
 T5_START = 0
 
@@ -29,7 +28,7 @@ def attention(
     layer: int = 0,
     head: int | None = None,
     target: str | None = None,
-    kind: Literal["self", "decoder", "cross"] | None = None,
+    kind: Kind | None = None,
 ) -> Figure:
     """One head of a layer, or all its heads. Both count from 0.
 
@@ -54,7 +53,7 @@ def attention(
     def spelled(tokens: list[int]) -> list[str]:
         return [codec.decode_more([token]) or f"<{token}>" for token in tokens]
 
-    shares = attention_maps(config, found.read_weights(), tokens, written)[kind][layer]
+    shares = attention_maps(config, found.read_weights(), tokens, layer, kind, written)
     read, wrote = spelled(tokens), ["<start>", *spelled(written[1:])]
     queries, keys = {"self": (read, read), "decoder": (wrote, wrote), "cross": (wrote, read)}[kind]
     heads = dict(enumerate(shares)) if head is None else {head: shares[head]}

@@ -175,22 +175,18 @@ def test_halting_follows_graves():
 
 @pytest.mark.slow
 def test_the_ponder_cost_trains_and_is_not_reported(store):
-    def with_cost(cost):
-        network = at_random(lambda: Network(tiny(ponder_cost=cost, **HALTING), Kernels(), nnx.Rngs(0)))
-        network.halting.score.kernel[...] *= 0  # every wish is then 1/3, so every token takes both steps
-        network.halting.score.bias[...] *= 0
+    network = at_random(lambda: Network(tiny(ponder_cost=2.0, **HALTING), Kernels(), nnx.Rngs(0)))
+    # The model guesses, whatever its states. Every wish is 1/3, so every token takes both steps.
+    network.head, network.halting = jax.tree.map(np.zeros_like, (network.head, network.halting))
 
-        def total(network):
-            loss = Causal().loss(network, Windows(TOKENS, EVERY, EVERY), {})
-            return loss.total, loss
+    def total(network):
+        loss = Causal().loss(network, Windows(TOKENS, EVERY, EVERY), {})
+        return loss.total, loss
 
-        gradient, loss = jax.jit(jax.grad(total, has_aux=True))(network)
-        return gradient.halting.score.bias[0], Causal().scores(loss, store)
-
-    (gentle, scores), (harsh, same) = with_cost(1.0), with_cost(2.0)
-    assert scores == same
-    assert scores["mean_steps"] == 2
-    assert harsh - gentle == pytest.approx(-EVERY.sum() * (1 / 3) * (2 / 3), rel=1e-3)
+    gradient, loss = jax.jit(jax.grad(total, has_aux=True))(network)
+    scores = Causal().scores(loss, store)
+    assert (scores["loss"], scores["mean_steps"]) == pytest.approx((math.log(50), 2))
+    assert float(gradient.halting.score.bias[0]) == pytest.approx(-2.0 * EVERY.sum() * (1 / 3) * (2 / 3))
 
 
 def test_two_way_reads_each_way_and_ignores_padding():
@@ -211,9 +207,9 @@ def test_two_way_is_two_causal_models_and_has_the_bits_of_the_forward_one():
     forward = causal(network, windows, {})
     network.blocks, network.norm = nnx.clone(network.backward.blocks), nnx.clone(network.backward.norm)
     backward = causal(network, windows._replace(tokens=TOKENS[:, ::-1]), {})
-    assert both.total == pytest.approx(forward.total + backward.total, rel=1e-5)
+    assert float(both.total) == pytest.approx(float(forward.total + backward.total), rel=1e-5)
     assert (both.weight, both.metrics["tokens"]) == (32, 16)
-    assert both.metrics["text_nats"] == pytest.approx(forward.total, rel=1e-5)
+    assert float(both.metrics["text_nats"]) == pytest.approx(float(forward.total), rel=1e-5)
 
 
 @pytest.mark.parametrize(
