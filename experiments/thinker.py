@@ -52,7 +52,7 @@ class Thinker:
 
         self._methods = [self._samples()]
         if task.form == "chain":  # a direct answer has no thought to cut and no steps to search
-            self._methods += [self._budgets()] * bool(settings.budgets)
+            self._methods += [self._budgets()] if settings.budgets else []
             self._methods += map(self._search, dict.fromkeys(settings.search_widths))
 
         # Precision is left out, so that a CPU may end what a GPU began.
