@@ -21,7 +21,7 @@ from scaling.objectives.verify import log_odds
 from scaling.tasks import Generated, Problem, Task
 from scaling.train.trainer import cache_compiled_programs
 
-ROWS = 128  # one shape for every call: it compiles once, and no score depends on what it was batched with
+ROWS = 32  # one shape for every call: it compiles once, and no score depends on what it was batched with
 FREE_SETTINGS = {"difficulty", "training_problems"}  # in which a task may differ from the verifier's own
 
 

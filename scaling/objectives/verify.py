@@ -25,7 +25,7 @@ class Verify(Replies):
         tokens, scored = jnp.asarray(batch.tokens), jnp.asarray(batch.scored, jnp.float32)
         logits = log_odds(network, tokens[:, :-1])
         labels = jax.nn.one_hot(tokens[:, 1:], logits.shape[-1])
-        # Every slip is judged at once, each as often as a model would make it. Random ones are too easy.
+        # Every slip is judged at once, each weighed by how often the model itself would make it.
         proposals = jax.lax.stop_gradient(jax.nn.softmax(logits))
         verdicts = (proposals * optax.sigmoid_binary_cross_entropy(logits, labels)).sum(-1)
         total = ((verdicts + optax.softmax_cross_entropy(logits, labels)) * scored).sum()

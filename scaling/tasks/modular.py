@@ -2,7 +2,7 @@
 
 The layout is what lets a tiny model learn. The starting value comes last and is spelled like a step, and
 blanks fill the operations up to a multiple of eight. Each value then stands at the same distance from the
-operation that is next. Without the blanks, loss lies on a plateau that runs leave at a random time.
+operation that is next. Without the blanks, the loss lies on a plateau that runs leave at a random time.
 """
 
 import math
