@@ -2,8 +2,8 @@
 
     python -m benchmarks.sampler [--model NAME] [--tokens 64]
 
-Each side is a process of its own, and is timed on its second call, prompt included. The peer tries each
-of its ways to batch, and its best counts.
+Each side is a process of its own, and is timed once it is warm, prompt included. The peer tries each of
+its ways to batch, and its best counts.
 """
 
 import argparse
@@ -18,8 +18,8 @@ from typing import Any
 
 SAMPLES, TEMPERATURE = 64, 0.8
 CASES = {  # shots, and whether a sample ends when the model ends it
-    "few-shot": (8, False),
-    "few-shot, uneven": (8, True),
+    "few-shot": (4, False),
+    "few-shot, uneven": (4, True),
     "short": (0, False),
     "short, uneven": (0, True),
 }
@@ -59,6 +59,7 @@ def ours(name: str, shots: int, uneven: bool, limit: int) -> tuple[Run, int]:
         sampling = Sampling(temperature=TEMPERATURE, max_tokens=limit, seed=seed)
         return sum(len(one.tokens) for one in draw(engine, [Request(prompt, range(SAMPLES))], sampling)[0])
 
+    run(0)
     return run, len(prompt)
 
 
@@ -99,6 +100,10 @@ def peer(way: str, name: str, shots: int, uneven: bool, limit: int) -> tuple[Run
         new = model.generate(rows, attention_mask=torch.ones_like(rows), **settings, **more)[:, len(prompt) :]
         return sum(row.index(end) + 1 if end in row else len(row) for row in new.tolist())
 
+    if device == "cuda":
+        run(0)
+    else:  # nothing is compiled, and a whole call takes minutes
+        model.generate(torch.tensor([prompt[:8]] * SAMPLES), max_new_tokens=2)
     return run, len(prompt)
 
 
@@ -106,16 +111,9 @@ def time_side(side: str, case: str, name: str, limit: int) -> dict[str, float]:
     run, prompt_tokens = (
         ours(name, *CASES[case], limit) if side == "ours" else peer(side, name, *CASES[case], limit)
     )
-    seconds = []
-    for _ in range(2):
-        started, tokens = time.perf_counter(), run(0)
-        seconds.append(time.perf_counter() - started)
-    return {
-        "prompt": prompt_tokens,
-        "tokens": tokens,
-        "first_seconds": seconds[0],
-        "rate": tokens / seconds[1],
-    }
+    started, tokens = time.perf_counter(), run(0)
+    rate = tokens / (time.perf_counter() - started)
+    return {"prompt": prompt_tokens, "tokens": tokens, "rate": rate}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@ from .exporting import export
 from .launchers.launching import Launch, launch
 from .launchers.slurm import Slurm
 from .launchers.tpu import TpuPod
+from .models import open_models
 from .monitor import Status, status
 from .planning import Plan, plan
 from .sampling import sample
@@ -18,6 +19,7 @@ __all__ = [
     "Tuning",
     "export",
     "launch",
+    "open_models",
     "plan",
     "sample",
     "status",

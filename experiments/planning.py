@@ -6,7 +6,7 @@ from typing import Any
 from experiments.grid import Data, Point, build_grid, describe, idle_overrides, steps_to_execute
 from experiments.placement import Slot, Trunk, group_sizes, place, trunks_of
 from experiments.reading import Overrides, StudySource, read_study
-from experiments.study import current_defaults, default_precision
+from experiments.study import current_defaults
 from experiments.timing import Cost, Pace, assumed_pace, bytes_per_token, measured_pace
 from scaling.accounting.memory import state_bytes
 from scaling.accounting.params import count_params
@@ -33,7 +33,7 @@ class Plan:
 def plan(study: StudySource, overrides: Overrides = (), *, measure: bool = False) -> Plan:
     """Needs no accelerator and no corpus. With `measure` it plans for this machine, and times each shape."""
     here = this_machine() if measure else None
-    parsed = read_study(study, overrides, current_defaults(default_precision(here) if here else "bfloat16"))
+    parsed = read_study(study, overrides, current_defaults(here.default_precision if here else "bfloat16"))
     points, hardware, chip = build_grid(parsed), parsed.hardware, parsed.hardware.chip
     machine = here or hardware.machine(
         hardware.devices or max(p.execution.mesh.least_devices for p in points)

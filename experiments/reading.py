@@ -29,7 +29,7 @@ type Overrides = Sequence[str] | Mapping[str, Any]
 def read_study(source: StudySource, overrides: Overrides = (), defaults: Document | None = None) -> Study:
     """`source` is a YAML file, a bundled name or a dict. Each override is `dotted.key=value`."""
     defaults, written = defaults or {}, study_document(source, overrides)
-    file = _validate(StudyFile, merge(defaults, written), "")
+    file = validate(StudyFile, merge(defaults, written), "")
     named, axes = file.variants or {}, file.vary or {}
     if math.prod(len(part) or 1 for part in (named, file.sizes, *axes.values())) > MAX_ENTRIES:
         raise UserError(f"A study may have {MAX_ENTRIES:,} sizes, counted over all its variants.")
@@ -73,12 +73,12 @@ def _variant(name: str, defaults: Document, shared: Document, own: Document) -> 
     if not name.strip() or name.lstrip()[0] in "=+-@" or not name.isprintable():
         raise UserError(f"Rename the variant {name!r}: a spreadsheet would not show that name as text.")
     place = f"variants.{name}." if own else ""
-    if task := _validate(Settings, reduce(merge, [defaults, shared, own]), place).task:
+    if task := validate(Settings, reduce(merge, [defaults, shared, own]), place).task:
         # Each row is one problem, so a longer context would only add padding.
         context = CONTEXT_GRAIN * math.ceil(task.context_needed() / CONTEXT_GRAIN)
         defaults = merge(defaults, {"objective": "replies", "model.context": context})
     document = reduce(merge, [defaults, shared, own])
-    settings = _validate(Settings, document, place)
+    settings = validate(Settings, document, place)
     sections = {key: value for key, value in _only(Size, own).items() if isinstance(value, dict)}
 
     def size(key: str, index: int, entry: Any) -> Size:
@@ -87,7 +87,7 @@ def _variant(name: str, defaults: Document, shared: Document, own: Document) -> 
             entry = {"size": None} | entry  # a shape of its own, not one more way to reach the study's `size`
         # A variant outranks the entries that it shares with the others, and yields to its own.
         layers = [entry] if key in own else [entry, sections]
-        return _validate(Size, reduce(merge, layers, _only(Size, document)), f"{place}{key}[{index}].")
+        return validate(Size, reduce(merge, layers, _only(Size, document)), f"{place}{key}[{index}].")
 
     fit = tuple(size("sizes", *numbered) for numbered in enumerate(settings.sizes or [{}]))
     return Variant(
@@ -99,7 +99,7 @@ def _only(section: type[Config], document: Document) -> Document:
     return {key: value for key, value in document.items() if key in section.model_fields}
 
 
-def _validate[C: Config](section: type[C], document: Document, place: str) -> C:
+def validate[C: Config](section: type[C], document: Document, place: str) -> C:
     try:
         return section.model_validate(document, context={"parse_count": parse_count})
     except ValidationError as error:

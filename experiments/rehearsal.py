@@ -18,6 +18,7 @@ CHECK_WIDTH, CHECK_STEPS = 32, (120, 240)
 FULL_VARIANTS = 2
 TEXT_BYTES, EVALUATION_BYTES = 2_000_000, 20_000
 PROBLEMS = ROWS * max(CHECK_STEPS)
+THOUGHT_PROBLEMS, SAMPLES = 16, 4
 
 
 def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[str], None]) -> Study:
@@ -62,13 +63,20 @@ def _toy_variant(variant: Variant, corpus: CorpusConfig, machine: Machine) -> Va
     task = settings.task and settings.task.replace(
         training_problems=min(settings.task.training_problems, PROBLEMS)
     )
+    think = settings.think and settings.think.replace(
+        problems=min(settings.think.problems or THOUGHT_PROBLEMS, THOUGHT_PROBLEMS),
+        samples=min(settings.think.samples, SAMPLES),
+        search_widths=tuple(min(width, SAMPLES) for width in settings.think.search_widths),
+    )
     context = task.context_needed() if task else CONTEXT
     stand_ins = zip(
         (variant.fit[0], variant.fit[len(variant.fit) // 2], variant.fit[-1]), WIDTHS, strict=True
     )
     return Variant(
         variant.name,
-        settings.replace(corpus=corpus, tokenizer=tokenizer, task=task, seeds=settings.seeds[:2]),
+        settings.replace(
+            corpus=corpus, tokenizer=tokenizer, task=task, think=think, seeds=settings.seeds[:2]
+        ),
         fit=tuple(_toy_size(size, width, context, STEPS, machine) for size, width in stand_ins),
         check=tuple(
             _toy_size(size, CHECK_WIDTH, context, CHECK_STEPS, machine) for size in variant.check[:1]

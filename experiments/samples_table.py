@@ -15,14 +15,14 @@ from scaling.errors import UserError
 
 COLUMNS = [
     *("model", "task", "variant", "run", "problem_id", "difficulty", "sample"),
-    *("thinking_budget", "search_width", "answer", "correct", "sound", "cut_off"),
+    *("greedy", "thinking_budget", "search_width", "answer", "correct", "sound", "cut_off"),
     *("score", "scorer", "logprob", "tokens", "flops", "score_flops", "prompt_flops"),
     *("params", "train_tokens", "train_flops", "temperature", "choices", "setup", "problem_hash", "text"),
 ]
 HEADER = (",".join(COLUMNS) + "\n").encode()
 SERIES = ("model", "task", "variant", "temperature")  # what `scaling curves` tells samples apart by
 PROBLEM = (*SERIES, "problem_id")
-SAMPLE = (*PROBLEM, "sample", "thinking_budget", "search_width")
+SAMPLE = (*PROBLEM, "sample", "greedy", "thinking_budget", "search_width")
 FORMULA = re.compile(r"[=+@\t]|-(?![\d./]+$)")
 
 type Row = dict[str, Any]

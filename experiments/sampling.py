@@ -8,7 +8,7 @@ from etils import epath
 from pydantic import Field
 
 from experiments.models import open_models
-from experiments.reading import _validate as validate
+from experiments.reading import validate
 from experiments.think_settings import MOST_SAMPLES
 from scaling.config import Count
 from scaling.errors import UserError

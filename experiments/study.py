@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from experiments.think_settings import Thinking
 from experiments.trackers import Trackers
 from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
-from scaling.config import BY_RULE, Amount, Config, Count, later, one_of
+from scaling.config import BY_RULE, Amount, Config, Count, Several, later, one_of
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.model.config import ModelConfig
 from scaling.objectives import Causal
@@ -19,13 +20,6 @@ from scaling.train.rules import Rules
 from scaling.train.run import AnyObjective, Seed, TrainingConfig
 
 USABLE_MEMORY = {"cuda": 0.75, "tpu": 0.95}  # JAX reserves three quarters of a GPU by default
-
-
-def _listed(value: Any) -> Any:
-    return () if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 
 
 class Size(Config):
@@ -61,6 +55,7 @@ class Settings(Size):
     corpus: CorpusConfig = CorpusConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     task: GeneratedTask | None = later(None)
+    think: Thinking | None = later(None)
 
     @model_validator(mode="after")
     def _train_on_one_thing(self) -> Self:
@@ -68,6 +63,8 @@ class Settings(Size):
             raise ValueError(
                 "a task brings its own text and tokenizer; drop the task, or corpus and tokenizer"
             )
+        if self.think and not self.task:
+            raise ValueError("`think` needs a task. For other problems, use `scaling think` after the sweep")
         return self
 
 
@@ -129,10 +126,6 @@ class Study:
     variants: tuple[Variant, ...]
     hardware: Hardware
     trackers: Trackers
-
-
-def default_precision(machine: Machine) -> str:
-    return "float32" if machine.platform == "cpu" else "bfloat16"  # which is slow on CPUs
 
 
 def current_defaults(precision: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 from etils import epath
 
 from experiments.folder import StudyFolder
@@ -11,12 +12,32 @@ from experiments.samples_table import HEADER, open_samples
 from experiments.study import Study
 from experiments.thinker import Thinker
 from experiments.thinking import best_verifier, is_verifier
+from experiments.workers import Worker
 from scaling.config import digest
+from scaling.errors import UserError
 from scaling.files import cache_folder, in_bucket, names_in, write_atomically
+from scaling.objectives import Verify
 from scaling.train.folder import RunFolder
 
 
-def sample_study(study: Study, folder: StudyFolder, progress: Progress) -> None:
+def require_verifiers(study: Study) -> None:
+    """Before hours of training. A variant that searches needs another that trains a verifier."""
+    judges = [variant for variant in study.variants if isinstance(variant.settings.objective, Verify)]
+    for variant in study.variants:
+        task, think = variant.settings.task, variant.settings.think
+        if think and think.search_widths and task and task.form == "chain" and not judges:
+            raise UserError("think.search_widths needs a verifier: add a variant with `objective: verify`.")
+
+
+def sample_study(study: Study, folder: StudyFolder, worker: Worker, progress: Progress) -> None:
+    if not any(variant.settings.think for variant in study.variants):
+        return
+    if jax.process_count() > 1:
+        return progress.say("Sampling takes one host. Run this sweep again on one, and it will do the rest.")
+    worker.alone("samples", lambda: _sample(study, folder, progress))
+
+
+def _sample(study: Study, folder: StudyFolder, progress: Progress) -> None:
     """Each run keeps its own samples, and samples.csv is derived from them."""
     settings = {variant.name: variant.settings for variant in study.variants}
     models, lines = open_models(folder.root), [HEADER.decode()]

@@ -21,8 +21,9 @@ from experiments.reading import Overrides, StudySource, read_study
 from experiments.rehearsal import shrink
 from experiments.runner import Runner
 from experiments.stores import open_store, prepare_store
-from experiments.study import current_defaults, default_precision
-from experiments.tables import RunsTable, curves_table
+from experiments.study import current_defaults
+from experiments.study_samples import require_verifiers, sample_study
+from experiments.tables import curves_table
 from experiments.workers import Worker
 from scaling.errors import UserError
 from scaling.files import write_atomically
@@ -58,8 +59,10 @@ def sweep(
     points = build_grid(parsed, None if rehearse else frozen.shapes)
     for warning in idle_overrides(points):
         progress.say(warning)
+    require_verifiers(parsed)
     if rehearse:
-        points = build_grid(shrink(parsed, points, machine, progress.say), frozen.shapes)
+        parsed = shrink(parsed, points, machine, progress.say)
+        points = build_grid(parsed, frozen.shapes)
     trunks = _chosen(trunks_of(points), part)
     if not from_leader(folder.record.exists):  # before hours of tokenizing
         _require_fit(trunks, machine)
@@ -76,14 +79,15 @@ def sweep(
         with Books(parsed, jobs, folder, rehearse, worker, progress) as books:
             from_leader(books.open)
             Runner(jobs, machine, books).train(missing)
-            from_leader(
-                books.table.write if part is not None else lambda: _write_up(jobs, books.table, folder)
-            )
+            from_leader(books.table.write)
+            if part is None:
+                sample_study(parsed, folder, worker, progress)
+                from_leader(lambda: _write_up(jobs, folder))
         return books.table.current()
 
 
 def _frozen(folder: StudyFolder, rehearse: bool, machine: Machine) -> Frozen:
-    precision = default_precision(machine)
+    precision = machine.default_precision
     frozen = folder.frozen(rehearse) or Frozen(rehearse, current_defaults(precision))
     # A start on a CPU, to tokenize or by mistake, must not bind the GPUs.
     if precision == "bfloat16" and not folder.ended_runs():
@@ -127,11 +131,11 @@ def _jobs(
     return jobs
 
 
-def _write_up(jobs: list[Job], table: RunsTable, folder: StudyFolder) -> None:
-    table.write()
+def _write_up(jobs: list[Job], folder: StudyFolder) -> None:
     write_atomically(folder.curves_table, curves_table(jobs).to_csv(index=False))
     with tempfile.TemporaryDirectory() as scratch:  # the analysis reads only disks
         (copy := Path(scratch, folder.root.name)).mkdir()
-        for path in (folder.runs_table, folder.curves_table):
-            (copy / path.name).write_bytes(path.read_bytes())
+        for path in (folder.runs_table, folder.curves_table, folder.samples_table):
+            if path.exists():
+                (copy / path.name).write_bytes(path.read_bytes())
         write_atomically(folder.report, analysis.write_report(copy, copy / "report.html").read_text("utf-8"))

@@ -1,6 +1,7 @@
 """Has one model attempt one task, and fills in the rows that a table of samples lacks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import batched, product
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ class Thinker:
         ]
         Endings(model, self._sampling).limit(max((one.prompt for one in self._posed), key=len))
 
-        self._methods = [self._samples()]
+        self._methods = [self._samples(), self._greedy()] if settings.temperature else [self._samples()]
         if task.form == "chain":  # a direct answer has no thought to cut and no steps to search
             self._methods += [self._budgets()] if settings.budgets else []
             self._methods += map(self._search, dict.fromkeys(settings.search_widths))
@@ -61,13 +62,13 @@ class Thinker:
         self._problem_rows = [
             {
                 "model": model.name,
-                "task": getattr(task, "label", task.name),
+                "task": task.label,
                 "variant": model.training["variant"] if as_trained else task.form,
                 **{key: model.training.get(key) for key in ("run", "train_tokens", "train_flops")},
                 "params": count_params(model.config).params,
                 "scorer": "verifier" if verifier else "logprob",
                 "temperature": settings.temperature,
-                "choices": getattr(task, "modulus", None),
+                "choices": task.choices,
                 "setup": f"s{setup}",
                 "problem_id": problem.id,
                 "difficulty": problem.difficulty,
@@ -109,6 +110,16 @@ class Thinker:
     def _samples(self) -> Method:
         keys = [{"sample": number} for number in range(self._settings.samples)]
         return Method(keys, lambda solver, missing: solver.attempts(self._posed, missing))
+
+    def _greedy(self) -> Method:
+        """What sampling has to beat."""
+
+        def solve(solver: Solver, missing: Missing) -> Solved:
+            return replace(solver, sampling=self._sampling.replace(temperature=0)).attempts(
+                self._posed, missing
+            )
+
+        return Method([{"greedy": True, "sample": 0}], solve)
 
     def _budgets(self) -> Method:
         budgets, each = sorted(set(self._settings.budgets)), self._settings.budget_samples

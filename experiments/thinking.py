@@ -9,7 +9,7 @@ from etils import epath
 
 from experiments.models import open_models
 from experiments.progress import Progress
-from experiments.reading import _validate as validate
+from experiments.reading import validate
 from experiments.samples_table import open_samples
 from experiments.think_settings import Thinking
 from experiments.thinker import Thinker

@@ -9,12 +9,13 @@ import pandas as pd
 
 from analysis.sampling.families import Family
 from analysis.sampling.intervals import paired
+from analysis.sampling.methods import OWN_ROWS
 from analysis.sampling.model_curves import ModelCurves
 from analysis.sampling.samples import Samples
 from analysis.tables.headers import words_of
 
 BASELINES = ("direct", "base", "baseline")
-CHOOSERS = ("majority", "best_of_n", "weighted", "search")  # the methods that need no oracle
+CHOOSERS = ("majority", "best_of_n", "weighted", "search", "greedy")  # the methods that need no oracle
 SAME_SCALE = 0.05  # variants round their widths and their steps differently
 MAY_DIFFER = re.compile(r"variant|scorer|verifier|max( new)? tokens")
 
@@ -44,7 +45,7 @@ def against_one_sample(families: Sequence[Family]) -> pd.DataFrame:
         for model in [model for model in family.models.values() if method in model.last]:
             k = int(model.measured(method).k.max())
             both = _on_shared_problems(model.last[method], model.samples.one_sample)
-            if len(both) and (k > 1 or method == "search"):
+            if len(both) and (k > 1 or method in OWN_ROWS):
                 by_k.setdefault(k, []).append(both)
         for k, pairs in by_k.items():
             each = pd.DataFrame(map(_difference, pairs))
@@ -60,6 +61,16 @@ def against_one_sample(families: Sequence[Family]) -> pd.DataFrame:
             }
             rows.append({"family": family.name, "method": method, "k": k} | mean | counts)
     return pd.DataFrame(rows)
+
+
+def against_greedy(models: Iterable[ModelCurves], method: str) -> dict[str, float] | None:
+    """A method at its last k, averaged over models. Beating one sample may only undo its noise."""
+    pairs = [
+        _on_shared_problems(model.last[method], model.last["greedy"])
+        for model in models
+        if {method, "greedy"} <= model.last.keys()
+    ]
+    return _difference(pd.concat(pairs).groupby(level=0).mean()) if any(map(len, pairs)) else None
 
 
 def _variant(samples: Samples) -> str:

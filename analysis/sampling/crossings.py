@@ -13,7 +13,8 @@ def crossings(points: pd.DataFrame, models: Mapping[str, ModelCurves]) -> pd.Dat
     """For each model and method, the best rival of fewer parameters that costs no more than one sample.
 
     A rival must be behind with one sample, or its lead is owed to training. Its whole interval must lie
-    above the large model's accuracy, since the best of many noisy points is often ahead by luck.
+    above the large model's accuracy, since the best of many noisy points is often ahead by luck. The large
+    model's one sample is its greedy reply, if that is known and better.
     """
     sampled = {name: model for name, model in models.items() if model.draws.ordinary}
     measured = points[~points.forecast & (points.k > 1) & points.model.isin(list(sampled))]
@@ -21,7 +22,8 @@ def crossings(points: pd.DataFrame, models: Mapping[str, ModelCurves]) -> pd.Dat
     measured = measured[["model", "method", "k", "accuracy", "low", "high", "flops"]]
     found = [measured[:0].assign(large="", large_accuracy=0.0, large_flops=0.0)]
     for name, large in sampled.items():
-        accuracy, flops = large.samples.one_sample.mean(), float(large.samples.price.flops(np.array(1)))
+        once = max(filter(None, [large.samples, large.draws.greedy]), key=lambda own: own.one_sample.mean())
+        accuracy, flops = once.one_sample.mean(), float(once.price.flops(np.array(1)))
         smaller = [other for other, small in sampled.items() if _is_rival(small.samples, large.samples)]
         rivals = measured[
             measured.model.isin(smaller) & (measured.flops <= flops) & (measured.low > accuracy)

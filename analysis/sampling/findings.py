@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.counts import format_count
+from analysis.sampling.comparisons import against_greedy
 from analysis.sampling.families import Family
 from analysis.sampling.intervals import LEVEL
 from analysis.sampling.methods import LABELS
@@ -47,9 +48,17 @@ def family_sentences(families: Sequence[Family], gains: pd.DataFrame) -> list[st
         if len(rows) and (able or not chance):
             mean = ", on average over the models," if rows.models.max() > 1 else ""
             each = [
-                f"{_format_gain(row)} for {LABELS[row.method]} at k = {row.k:,}" for _, row in rows.iterrows()
+                f"{_format_gain(row)} for {LABELS[row.method]}"
+                + f" at k = {row.k:,}" * (row.method != "greedy")
+                for _, row in rows.iterrows()
             ]
             parts.append(f"The gain over one sample{mean} is {', '.join(each)}.")
+            over_greedy = [
+                f"{_format_gain(pd.Series(found))} for {LABELS[method]}"
+                for method in rows.method.unique()
+                if method != "greedy" and (found := against_greedy(models, method))
+            ]
+            parts += [f"Over greedy decoding it is {', '.join(over_greedy)}."] * bool(over_greedy)
         if parts:
             sentences.append(family.titled(" ".join(parts)))
     return sentences

@@ -30,6 +30,7 @@ PATTERNS = {
     "choices": r"((n|num) )?choices",
     "thinking_budget": r"(thinking )?budget",
     "search_width": r"search width",
+    "greedy": r"(is )?greedy",
 }
 PER_SAMPLE = ("sample", "answer", "score", "sound", "cut_off")
 # Samples that differ in one of these are not draws from one distribution.

@@ -13,6 +13,7 @@ from analysis.arrays import Array, PointPerFit, Rows
 from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.laws.law import typical
+from analysis.sampling.comparisons import against_greedy
 from analysis.sampling.intervals import LEVEL, TAIL
 from analysis.sampling.methods import LABELS, OWN_ROWS
 from analysis.sampling.result import Curves
@@ -103,9 +104,15 @@ class JointFit(Summarised):
     @property
     def warnings(self) -> list[str]:
         worst = np.nanmax([self.error, self.held_out_error])
-        return [f"The law misses these curves by {worst:.2f}, so take it as a rough guide."] * bool(
-            worst > POOR_FIT
-        )
+        warnings = []
+        if (found := against_greedy(self.curves.models.values(), self.method)) and found["low"] <= 0:
+            warnings.append(
+                f"One greedy reply scores {found['against']:.3f} on these models, and {LABELS[self.method]} "
+                f"at the largest k {found['accuracy']:.3f}. Sampling shows no gain over decoding greedily."
+            )
+        if worst > POOR_FIT:
+            warnings.append(f"The law misses these curves by {worst:.2f}, so take it as a rough guide.")
+        return warnings
 
     def summary(self) -> list[Block]:
         found = self.coefficients

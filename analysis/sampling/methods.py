@@ -23,10 +23,11 @@ LABELS = {
     "pass_sound": "sound pass@k (oracle)",
     "search": "beam search",
     "budget": "thinking budget",
+    "greedy": "greedy decoding",
 }
 ORACLES = ("pass", "pass_sound")
 SCORED = ("best_of_n", "weighted", "search")  # these pay for the verifier
-OWN_ROWS = ("search", "budget")  # these are measured on rows of their own, not on subsets of k samples
+OWN_ROWS = ("search", "budget", "greedy")  # measured on rows of their own, not on subsets of k samples
 # The logarithm of a vote's weight, from its score.
 WEIGHTS: dict[str, Callable[[Array], Array]] = {"score": np.log, "exp": np.asarray, "sigmoid": log_expit}
 

@@ -52,7 +52,10 @@ class ModelCurves:
 
     def summary(self) -> list[Block]:
         tables = [self._table_in_k(), self._own_table("budget", "budget"), self._own_table("search", "k")]
-        return [self._heading(), *(table for table in tables if len(table)), *self._backtest_sentences()]
+        greedy = [
+            f"Greedy decoding: {format_accuracy(row)}." for _, row in self.measured("greedy").iterrows()
+        ]
+        return [self._heading(), *filter(len, tables), *greedy, *self._backtest_sentences()]
 
     def overview(self) -> dict[str, str]:
         """One row: a single sample, and each method where its curve ends."""
@@ -61,8 +64,8 @@ class ModelCurves:
             row |= {"one sample": format_accuracy(self.one_sample), "k": f"{self.samples.most_k:,}"}
         for method in self.points.method.unique():
             end = self.measured(method).iloc[-1]
-            at = f" at {end.k if method == 'search' else end.budget:g}" if method in OWN_ROWS else ""
-            row[method] = format_share(end.accuracy) + at
+            dial = {"search": "k", "budget": "budget"}.get(method)
+            row[method] = format_share(end.accuracy) + (f" at {end[dial]:g}" if dial else "")
         if "samples_used" in self.points:
             row["decided after"] = f"{self.points.samples_used.max():.1f}"
         return row | ({"cut off": f"{self.cut_off:.1%}"} if self.cut_off > 0 else {})

@@ -66,11 +66,13 @@ def _model_curves(
     parts, last, checks, ks = [], {}, [], np.array([1])
     notes = [note for samples in draws.parts for note in samples.notes]
     if not _all_equal(samples.problem_ids for samples in draws.parts):
-        notes.append("Budgets and searches were not all run on the same problems as the other samples.")
+        notes.append("The methods were not all run on the same problems.")
 
     if samples := draws.ordinary:
         ks = asked if len(asked) else doubling(samples.most_k)
         within, beyond = ks[ks <= samples.most_k], ks[ks > samples.most_k]
+        # A table that marks cut-off samples knows an empty answer to be no answer.
+        empty_abstains = empty_abstains or not np.isnan(samples.cut_off)
         majority = None if samples.answer is None else Vote(samples, None, empty_abstains)
         methods, remarks = estimators(samples, majority, weights, empty_abstains)
         for method, estimate in methods.items() if len(within) else ():
@@ -87,6 +89,9 @@ def _model_curves(
     for width, searches in draws.searches.items():
         parts.append(_one_try("search", searches).assign(k=width))
         last["search"] = searches.one_sample
+    if draws.greedy:
+        parts.append(_one_try("greedy", draws.greedy))
+        last["greedy"] = draws.greedy.one_sample
     parts += [_one_try("budget", forced).assign(budget=budget) for budget, forced in draws.budgets.items()]
 
     points = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=COLUMNS)

@@ -28,7 +28,7 @@ from analysis.tables.reader import refuse_unknown, several
 from analysis.tables.selection import TOTALS
 
 UNNAMED = "model"
-ORDINARY, FORCED, SEARCHED = range(3)  # the kinds of row
+ORDINARY, FORCED, SEARCHED, GREEDY = range(4)  # the kinds of row
 
 type PerRow = Int[np.ndarray, "rows"]
 
@@ -48,7 +48,7 @@ def read_samples(table: Table, **reading: Unpack[Reading]) -> dict[str, Samples]
 
 
 def read_draws(table: Table, **reading: Unpack[Reading]) -> dict[str, Draws]:
-    """Each model's ordinary samples, forced answers and searches."""
+    """Each model's ordinary samples, forced answers, searches and greedy replies."""
     refuse_unknown(reading, Reading)
     picked = reading.get("columns", {})
     conditions, by = several(reading.get("where", ())), several(reading.get("by") or ())
@@ -82,7 +82,7 @@ def read_draws(table: Table, **reading: Unpack[Reading]) -> dict[str, Draws]:
 
     models, has_ordinary = {}, (kind == ORDINARY).any()
     for name, rows in _split(cells, headers.get("model"), splitting, kind):
-        ordinary, forced, searched = (values.iloc[rows[kind[rows] == each]] for each in range(3))
+        ordinary, forced, searched, greedy = (values.iloc[rows[kind[rows] == each]] for each in range(4))
         # Nothing chooses among these by score, so it may be missing in any of them.
         unscored = ["score", "sound"]
         forced = forced.drop(columns=[*unscored, "score_flops"] if has_ordinary else [], errors="ignore")
@@ -92,6 +92,7 @@ def read_draws(table: Table, **reading: Unpack[Reading]) -> dict[str, Draws]:
             gather(name, ordinary) if len(ordinary) else None,
             budgets,
             {int(width): samples for width, samples in searches.items()},
+            gather(name, greedy.drop(columns=unscored, errors="ignore")) if len(greedy) else None,
         )
         if budgets and not has_ordinary:
             models |= _as_models(budgets, headers["thinking_budget"])
@@ -113,7 +114,8 @@ def _kinds(values: pd.DataFrame, cells: pd.DataFrame, headers: Mapping[str, str]
     if searched.any():
         widths = cells[headers["search_width"]]
         parse.refuse(widths, forced & searched, "A row has a thinking budget or a search width, not both.")
-    return (FORCED * forced + SEARCHED * searched).astype(np.int8)
+    greedy = values.reindex(columns=["greedy"]).greedy.to_numpy() == 1
+    return np.select([forced, searched, greedy], [FORCED, SEARCHED, GREEDY], ORDINARY).astype(np.int8)
 
 
 def _score_is_replaced(cells: pd.DataFrame, headers: Mapping[str, str], picked: Mapping[str, str]) -> bool:
@@ -189,7 +191,7 @@ def _parse(cells: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
 
 
 def _reader(role: str, beside_counts: bool) -> Callable[[pd.Series], np.ndarray]:
-    if role in ("sound", "cut_off"):
+    if role in ("sound", "cut_off", "greedy"):
         return parse.verdicts
     if role == "search_width" or (role == "tokens" and not beside_counts):  # beside counts it is a mean
         return parse.whole_numbers

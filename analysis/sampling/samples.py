@@ -110,10 +110,11 @@ class Draws:
     ordinary: Samples | None = None
     budgets: dict[float, Samples] = field(default_factory=dict)  # answers forced after so many tokens
     searches: dict[int, Samples] = field(default_factory=dict)  # by width; a sample is a whole search
+    greedy: Samples | None = None
 
     @property
     def parts(self) -> list[Samples]:
-        return [*filter(None, [self.ordinary]), *self.budgets.values(), *self.searches.values()]
+        return [*filter(None, [self.ordinary, self.greedy]), *self.budgets.values(), *self.searches.values()]
 
 
 def changes(values: Array) -> Bool[np.ndarray, "..."]:

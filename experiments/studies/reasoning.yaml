@@ -20,6 +20,13 @@ sizes:
   - model.width: 20
 tokens: [400k, 630k, 1M]
 
+think:
+  problems: 280
+  samples: 32
+  budgets: [0, 2, 4, 6, 8]
+  budget_samples: 2
+  search_widths: [4, 16]
+
 variants:
   chain:
   direct:

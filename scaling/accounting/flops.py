@@ -18,9 +18,13 @@ def forward_flops(model: ModelConfig, tokens: int, pairs: int) -> int:
     return 2 * (tokens * weights + pairs * per_pair)
 
 
+def head_flops(model: ModelConfig, tokens: int) -> int:
+    return 2 * tokens * model.width * model.vocab_size
+
+
 def reading_flops(model: ModelConfig, tokens: int, after: int = 0) -> int:
     """Of tokens that are given, behind `after` cached ones. They need no logits."""
-    return writing_flops(model, tokens, after) - 2 * tokens * model.width * model.vocab_size
+    return writing_flops(model, tokens, after) - head_flops(model, tokens)
 
 
 def writing_flops(model: ModelConfig, tokens: int, after: int) -> int:

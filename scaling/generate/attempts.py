@@ -46,7 +46,7 @@ class Solver:
             if self.verifier:
                 judged = self.verifier.judge([(posed[index].problem, one.text) for one in attempts])
                 attempts = [
-                    one._replace(score=score, score_flops=flops)
+                    one._replace(score=score * self.answers(posed[index].problem, one), score_flops=flops)
                     for one, (score, flops) in zip(attempts, judged, strict=True)
                 ]
             yield index, attempts
@@ -60,6 +60,10 @@ class Solver:
 
     def prompt_flops(self, prompt: Sequence[int]) -> int:
         return reading_flops(self.engine.model.config, len(prompt) - 1)
+
+    def answers(self, problem: Problem, attempt: Attempt) -> bool:
+        """A verifier rates a chain as far as it goes, so one that ends with no answer needs ruling out."""
+        return bool(self.check(problem, attempt).answer)
 
     def check(self, problem: Problem, attempt: Attempt) -> Verdict:
         """A reply that was cut off has an answer only if it had stated one in full."""

@@ -36,12 +36,12 @@ class Batch:
         stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
         longest = max(map(len, prompts)) - 1 - len(stem)
 
-        wanted = _rounded(each * len(prompts))
-        slots = wanted if together else min(wanted, engine.most_slots(limit, longest))
+        rounded = _rounded if engine.heavy else _rounded_coarsely
+        slots = each if together else min(rounded(each * len(prompts)), engine.most_slots(limit, longest))
         self.slots = slots + -slots % engine.row_ways
         self.seats_per_prompt = min(_rounded(each), self.slots)
         busy = math.ceil(self.slots / min(each, self.slots))
-        self.rows = min(_rounded(len(prompts)), self.slots, PROMPTS_AHEAD * busy)
+        self.rows = min(rounded(len(prompts)), self.slots, PROMPTS_AHEAD * busy)
 
         self._stem_length, self._lengths = np.int32(0), np.zeros(self.rows, np.int32)
         self._stem = self._prompts = [None] * engine.model.config.depth
@@ -49,7 +49,7 @@ class Batch:
             self._stem = self._read(engine.blank_caches(1, _rounded(len(stem), 16), False), {0: stem})
             self._stem_length = np.int32(len(stem))
         if longest:
-            self._prompts = engine.blank_caches(self.rows, _rounded(longest, 16), False)
+            self._prompts = engine.blank_caches(self.rows, _rounded(longest, 32), False)
         first_capacity = min(_rounded(limit, 8), 32 if engine.heavy else 512)
         self._own = engine.blank_caches(self.slots, first_capacity, True)
 
@@ -102,6 +102,11 @@ def _rounded(count: int, least: int = 1) -> int:
     """Up to 1, 2, 3, 4, 6, 8, 12...: few shapes are compiled, and at most a third of each is padding."""
     power = 2 ** math.ceil(math.log2(max(count, least)))
     return power * 3 // 4 if power * 3 // 4 >= max(count, least) else power
+
+
+def _rounded_coarsely(count: int) -> int:
+    """Up to 64, 256, 1024...: where padding is cheap, and compiling is not."""
+    return 4 ** max(3, math.ceil(math.log(count, 4)))
 
 
 @partial(jax.jit, static_argnums=1)

@@ -68,6 +68,10 @@ def search_steps(solver: Solver, posed: Sequence[Posed], width: int) -> list[Att
         judged = solver.verifier.judge([(search.posed.problem, child.text) for search, _, child in children])
         for (search, parent, child), (score, flops) in zip(children, judged, strict=True):
             search.score_flops += max(0, flops - parent.score_flops)
+            if child.ending:
+                score *= solver.answers(
+                    search.posed.problem, Attempt(child.text, child.ending == "limit", 0, 0)
+                )
             search.beams.append(child._replace(score=score, score_flops=flops))
         for search in going:
             search.beams = sorted(search.beams, key=lambda beam: -beam.score)[: math.ceil(width / BRANCHES)]

@@ -32,6 +32,16 @@ class Task(Config):
     answer_cue: ClassVar[str]  # put after a chain that is cut anywhere, it makes the answer come next
     stop: ClassVar[tuple[str, ...]] = ()  # text that shows a model to have gone on to another problem
 
+    @property
+    def label(self) -> str:
+        """In a table of samples."""
+        return self.name
+
+    @property
+    def choices(self) -> int | None:
+        """How many answers a guess could give, if they are few."""
+        return None
+
     @abstractmethod
     def problems(self, count: int | None) -> list[Problem]:
         """The first `count` test problems, or all that there are. A larger count only adds to them."""

@@ -22,6 +22,10 @@ class Modular(Generated):
     difficulty: Range = (2, 8)  # operations
     modulus: Annotated[int, Field(ge=2, le=1000, strict=True)] = 97
 
+    @property
+    def choices(self) -> int:
+        return self.modulus
+
     def population(self, difficulty: int) -> int:
         return self.modulus * len(OPERATIONS) ** difficulty
 

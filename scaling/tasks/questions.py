@@ -49,6 +49,10 @@ class Questions(Task):
     answer_cue: ClassVar[str] = f"\n{LEAD_IN}"
     stop: ClassVar[tuple[str, ...]] = ("\nQuestion:", "\nQ:")
 
+    @property
+    def label(self) -> str:
+        return Path(self.source.removeprefix(TFDS_PREFIX)).name.partition(".json")[0]
+
     def problems(self, count: int | None) -> list[Problem]:
         problems: dict[str, Problem] = {}
         for place, problem in self._read(self.source, self.split):

@@ -53,7 +53,7 @@ def test_each_kind_of_row_gives_its_own_curve_at_its_own_price(by_hand):
     assert list(found.models) == ["model"]
     assert points(found, "pass", *columns) == [[1, 0.5, 10, 107], [2, 1, 20, 207]]
     assert points(found, "pass_sound", *columns) == [[1, 0.25, 10, 107], [2, 0.5, 20, 207]]
-    assert points(found, "majority", *columns)[1] == [2, 0.5, 20, 207]
+    assert points(found, "majority", *columns)[1] == [2, 0.75, 20, 207]  # a cut-off chain casts no vote
     assert (
         points(found, "best_of_n", *columns)[1] == points(found, "weighted", *columns)[1] == [2, 1, 20, 267]
     )
@@ -174,3 +174,15 @@ def test_a_studys_page_leads_with_findings_and_its_command_gives_its_advice(samp
         r"Train (\S+ parameters on \S+ tokens)", CliRunner().invoke(main, shlex.split(command)).stdout
     )
     assert plan and plan[1] in text
+
+
+def test_a_vote_is_held_against_greedy_decoding():
+    rows = [
+        {"problem_id": problem, "greedy": sample == 3, "answer": answer, "correct": answer == "1"}
+        for problem in range(40)
+        for sample, answer in enumerate(["1", "1", "2", "1"] if problem % 2 else ["2", "2", "1", "1"])
+    ]
+    found = curves(pd.DataFrame(rows))
+    assert points(found, "greedy", "k", "accuracy") == [[1, 1]]
+    assert points(found, "majority", "k", "accuracy")[-1] == [3, 0.5]
+    assert "Over greedy decoding it is -0.500" in str(found)

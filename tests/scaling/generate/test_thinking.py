@@ -1,0 +1,104 @@
+"""Budgets and searches on a random model of letters: b ends a step, and a cues the answer."""
+
+from typing import ClassVar
+
+import jax
+import numpy as np
+import pytest
+
+from scaling.accounting.flops import causal_pairs, forward_flops, head_flops, reading_flops, writing_flops
+from scaling.generate.attempts import Attempt, Posed, Solver
+from scaling.generate.budgets import on_budgets
+from scaling.generate.samples import Sampling
+from scaling.generate.step_search import search_steps
+from scaling.generate.verifier import Judgement
+from scaling.tasks import Modular, Problem, Verdict
+from scaling.tasks.questions import Questions
+
+POSED = [Posed(Problem(str(n), "", ""), [0, n, 3]) for n in range(1, 7)]
+
+
+class Lettered(Modular):
+    step_end: ClassVar[str] = "b"
+    answer_cue: ClassVar[str] = "a"
+
+    def check(self, problem, reply):
+        return Verdict(reply.partition("a")[2], False)
+
+
+class DislikesC:
+    """A verifier with a known taste, which costs 1 for each letter."""
+
+    def judge(self, pairs):
+        return [Judgement(0.5 ** text.count("c") * 0.999 ** len(text), len(text)) for _, text in pairs]
+
+
+@pytest.fixture(scope="module")
+def solver(engine):
+    return Solver(engine, Lettered(), Sampling(max_tokens=32), DislikesC())
+
+
+@pytest.fixture(scope="module")
+def free(solver):
+    return dict(solver.attempts(POSED, [range(4)] * len(POSED)))
+
+
+def test_a_prompt_and_its_sample_cost_one_pass_less_the_unused_logits(model, decoder):
+    config = model.config
+    whole = forward_flops(config, 30, causal_pairs(30))
+    assert reading_flops(config, 20) + writing_flops(config, 10, after=20) == whole - head_flops(config, 20)
+    products = jax.make_jaxpr(lambda tokens: decoder.head(decoder(tokens)))(np.zeros((1, 1), int))
+    assert writing_flops(config, 1, after=0) == dot_flops(products.jaxpr)
+
+
+def dot_flops(jaxpr):
+    total = 0
+    for step in jaxpr.eqns:
+        if step.primitive.name == "dot_general":
+            summed = [step.invars[0].aval.shape[axis] for axis in step.params["dimension_numbers"][0][0]]
+            total += 2 * step.outvars[0].aval.size * np.prod(summed)
+        if inner := step.params.get("jaxpr"):
+            total += step.params.get("length", 1) * dot_flops(getattr(inner, "jaxpr", inner))
+    return total
+
+
+def test_a_budget_cuts_the_same_chains_and_leaves_those_that_answer_in_time(solver, free):
+    config, outcomes = solver.engine.model.config, set()
+    for index, found in enumerate(on_budgets(solver, POSED, [0, 3], 4)):
+        for (budget, number), attempt in found.items():
+            own = free[index][number]
+            in_time = "a" in own.text[: budget + 1] or own.tokens <= budget
+            outcomes.add((budget, in_time))
+            if in_time:
+                assert attempt.text.startswith(own.text)
+            else:
+                assert attempt.text.startswith(own.text[:budget] + "a")
+                # All is read once, and only the cue needs no logits.
+                assert attempt.flops == writing_flops(config, attempt.tokens + 1, 2) - head_flops(config, 1)
+    assert outcomes >= {(0, False), (3, False), (3, True)}
+
+
+def test_a_search_follows_its_verifier_and_pays_for_dropped_steps(solver, free):
+    found = search_steps(solver, POSED, 8)
+    for one in [*found, *free[0], *free[1]]:
+        assert one.score == DislikesC().judge([(None, one.text)])[0].score * solver.answers(None, one)
+    assert np.mean([one.score for one in found]) > 0.2 + np.mean(
+        [one.score for own in free.values() for one in own]
+    )
+    assert all(one.tokens >= max(8, len(one.text)) and one.score_flops <= one.tokens for one in found)
+    assert search_steps(solver, POSED[2:3], 8) == found[2:3]
+
+
+@pytest.mark.parametrize(
+    ("text", "cut_off", "answer"),
+    [
+        ("She has 3 + 15 = 18 eggs.", False, "18"),
+        ("She has 3 + 15 = 18 eggs and", True, ""),
+        ("The answer is 18", True, ""),  # it may have been going to be 180
+        ("The answer is 18.\nI hope that", True, "18"),
+    ],
+)
+def test_a_chain_that_is_cut_off_counts_only_if_it_had_answered(text, cut_off, answer):
+    solver = Solver(None, Questions(source="none"), Sampling())
+    verdict = solver.check(Problem("1", "How many?", "18"), Attempt(text, cut_off, 0, 0))
+    assert (verdict.answer, verdict.correct) == (answer, bool(answer))
