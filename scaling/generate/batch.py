@@ -18,6 +18,7 @@ type Tokens = Sequence[int]
 type PerSlot = Int[np.ndarray, " slots"]
 
 SHORTEST_STEM = 32  # a shorter one saves less than attending to it apart costs
+LEAST_CAPACITY, FEW_SLOTS = 24, 64
 PROMPTS_AHEAD = 3  # a prompt stays until its longest sample ends, by when others have taken most of its slots
 
 
@@ -36,21 +37,27 @@ class Batch:
         stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
         longest = max(map(len, prompts)) - 1 - len(stem)
 
-        rounded = _rounded if engine.heavy else _rounded_coarsely
-        slots = each if together else min(rounded(each * len(prompts)), engine.most_slots(limit, longest))
+        wanted, most = each * len(prompts), engine.most_slots(limit, longest)
+        if engine.heavy:
+            slots, seats = min(_rounded(wanted), most), _rounded(each)
+        else:  # padding costs less than compiling another shape
+            slots, seats = min(FEW_SLOTS, most) if wanted <= FEW_SLOTS else most, _power_of_two(each)
+        slots = each if together else slots
         self.slots = slots + -slots % engine.row_ways
-        self.seats_per_prompt = min(_rounded(each), self.slots)
-        busy = math.ceil(self.slots / min(each, self.slots))
-        self.rows = min(rounded(len(prompts)), self.slots, PROMPTS_AHEAD * busy)
+        self.seats_per_prompt = min(seats, self.slots)
+        self.rows = min(self.slots, PROMPTS_AHEAD * math.ceil(self.slots / self.seats_per_prompt))
+        self.rows = min(self.rows, len(prompts)) if engine.heavy else self.rows
 
         self._stem_length, self._lengths = np.int32(0), np.zeros(self.rows, np.int32)
         self._stem = self._prompts = [None] * engine.model.config.depth
         if stem:
-            self._stem = self._read(engine.blank_caches(1, _rounded(len(stem), 16), False), {0: stem})
+            self._stem = self._read(
+                engine.blank_caches(1, _rounded(len(stem), LEAST_CAPACITY), False), {0: stem}
+            )
             self._stem_length = np.int32(len(stem))
         if longest:
-            self._prompts = engine.blank_caches(self.rows, _rounded(longest, 32), False)
-        first_capacity = min(_rounded(limit, 8), 32 if engine.heavy else 512)
+            self._prompts = engine.blank_caches(self.rows, _rounded(longest, LEAST_CAPACITY), False)
+        first_capacity = min(_rounded(limit, LEAST_CAPACITY), 32 if engine.heavy else 512)
         self._own = engine.blank_caches(self.slots, first_capacity, True)
 
     def admit(self, prompts: dict[int, Tokens]) -> None:
@@ -66,7 +73,7 @@ class Batch:
     ) -> T:
         """Each slot takes its token as its own number `steps`. Seat s is at row s // seats_per_prompt."""
         if steps.max() >= (capacity := self._own[0].keys.shape[2]):
-            more = min(_rounded(capacity + 1), _rounded(self._limit, 8)) - capacity
+            more = min(_rounded(capacity + 1), _rounded(self._limit, LEAST_CAPACITY)) - capacity
             self._own = [_lengthened(cache, more) for cache in self._own]
         shared = list(map(Shared, self._stem, self._prompts))
         places = Places(self._stem_length, self._lengths, seats, steps)  # pyright: ignore[reportArgumentType]
@@ -98,15 +105,14 @@ class Batch:
         return caches
 
 
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def _rounded(count: int, least: int = 1) -> int:
     """Up to 1, 2, 3, 4, 6, 8, 12...: few shapes are compiled, and at most a third of each is padding."""
-    power = 2 ** math.ceil(math.log2(max(count, least)))
+    power = _power_of_two(max(count, least))
     return power * 3 // 4 if power * 3 // 4 >= max(count, least) else power
-
-
-def _rounded_coarsely(count: int) -> int:
-    """Up to 64, 256, 1024...: where padding is cheap, and compiling is not."""
-    return 4 ** max(3, math.ceil(math.log(count, 4)))
 
 
 @partial(jax.jit, static_argnums=1)
