@@ -81,7 +81,8 @@ def sweep(
             Runner(jobs, machine, books).train(missing)
             from_leader(books.table.write)
             if part is None:
-                sample_study(parsed, folder, worker, progress)
+                if from_leader(lambda: bool((books.table.current().status == "done").any())):
+                    sample_study(parsed, folder, worker, progress)
                 from_leader(lambda: _write_up(jobs, folder))
         return books.table.current()
 

@@ -22,6 +22,7 @@ from scaling.model.language_model import LanguageModel
 from scaling.tasks import Task
 
 ROUND = 128  # problems whose budgets or searches run together, and are lost together in a kill
+INCIDENTAL = {"source", "examples_from", "data_dir", "training_problems"}  # each problem has its own hash
 
 type Missing = list[list[int]]
 """For each problem, the places among a method's keys of the rows that the table lacks."""
@@ -57,7 +58,8 @@ class Thinker:
             self._methods += map(self._search, dict.fromkeys(settings.search_widths))
 
         # Precision is left out, so that a CPU may end what a GPU began.
-        setup = digest(model.identity, self._sampling, settings.shots, verifier and verifier.model.identity)
+        judge, asked = verifier and verifier.model.identity, task.model_dump(mode="json", exclude=INCIDENTAL)
+        setup = digest(model.identity, self._sampling, settings.shots, asked, judge)
         as_trained = model.task and model.task["form"] == task.form
         self._problem_rows = [
             {

@@ -42,7 +42,10 @@ def estimators(
         found["majority"] = majority.accuracy
         notes += _notes_on_answers(samples, empty_abstains)
     if samples.score is not None:
-        found["best_of_n"] = partial(best_of_n, samples)
+        ranked = samples
+        if empty_abstains and samples.answer is not None:  # a chain that loops has a high log-probability
+            ranked = replace(samples, score=np.where(samples.answer < 0, -np.inf, samples.score))
+        found["best_of_n"] = partial(best_of_n, ranked)
     if samples.answer is not None and samples.score is not None:
         rule, note = _weighting(samples.score, weights)
         notes += note

@@ -44,7 +44,10 @@ class HuggingFaceCodec:
         if not self.has_chat_template:
             raise UserError("This model has no chat template. Give it plain text to continue.")
         try:
-            return self._tokenizer.apply_chat_template([*chat], add_generation_prompt=True, tokenize=False)
+            # Llama 3.2's template would otherwise put in today's date, and no sample could be drawn again.
+            return self._tokenizer.apply_chat_template(
+                [*chat], add_generation_prompt=True, tokenize=False, date_string="26 Jul 2024"
+            )
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template refuses this conversation: {error}") from error
 

@@ -70,5 +70,5 @@ class Solver:
         text = attempt.text
         if attempt.cut_off:
             text = re.sub(r"(?<!\S)\S+\Z", "", text)
-            text = "" if self.task.thought(text) == text else text
+            text = text if self.task.states_answer(problem, text) else ""
         return self.task.check(problem, text)

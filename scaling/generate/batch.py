@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 from more_itertools import chunked, longest_common_prefix
 
+from scaling.errors import UserError
 from scaling.generate.cache import Cache
 from scaling.generate.engine import Engine
 from scaling.generate.passes import Places, Shared
@@ -37,16 +38,19 @@ class Batch:
         stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
         longest = max(map(len, prompts)) - 1 - len(stem)
 
-        wanted, most = each * len(prompts), engine.most_slots(limit, longest)
-        if engine.heavy:
-            slots, seats = min(_rounded(wanted), most), _rounded(each)
-        else:  # padding costs less than compiling another shape
+        room = _rounded(limit, LEAST_CAPACITY), _rounded(longest, LEAST_CAPACITY)
+        wanted, most = each * len(prompts), engine.most_slots(*room)
+        if engine.light:
             slots, seats = min(FEW_SLOTS, most) if wanted <= FEW_SLOTS else most, _power_of_two(each)
+        else:
+            slots, seats = min(_rounded(wanted), most), _rounded(each)
+        if together and each > (fitting := engine.fitting_slots(*room)):
+            raise UserError(f"Only {fitting} beams of {limit:,} tokens fit in memory.")
         slots = each if together else slots
         self.slots = slots + -slots % engine.row_ways
         self.seats_per_prompt = min(seats, self.slots)
         self.rows = min(self.slots, PROMPTS_AHEAD * math.ceil(self.slots / self.seats_per_prompt))
-        self.rows = min(self.rows, len(prompts)) if engine.heavy else self.rows
+        self.rows = self.rows if engine.light else min(self.rows, _rounded(len(prompts)))
 
         self._stem_length, self._lengths = np.int32(0), np.zeros(self.rows, np.int32)
         self._stem = self._prompts = [None] * engine.model.config.depth
@@ -74,7 +78,7 @@ class Batch:
         """Each slot takes its token as its own number `steps`. Seat s is at row s // seats_per_prompt."""
         if steps.max() >= (capacity := self._own[0].keys.shape[2]):
             more = min(_rounded(capacity + 1), _rounded(self._limit, LEAST_CAPACITY)) - capacity
-            self._own = [_lengthened(cache, more) for cache in self._own]
+            self._change_own(partial(_lengthened, more=more))
         shared = list(map(Shared, self._stem, self._prompts))
         places = Places(self._stem_length, self._lengths, seats, steps)  # pyright: ignore[reportArgumentType]
         self._own, picked = self._engine.step(
@@ -84,11 +88,16 @@ class Batch:
 
     def keep(self, slots: Int[np.ndarray, " kept"]) -> None:
         """Slot i goes on with the sample that was in `slots[i]`."""
-        self._own, self.slots = [_taken(cache, slots) for cache in self._own], len(slots)
+        self._change_own(partial(_taken, slots=slots))
+        self.slots = len(slots)
+
+    def _change_own(self, change: Callable[[Cache], Cache]) -> None:
+        for layer, cache in enumerate(self._own):  # one at a time, since two whole caches may not fit
+            self._own[layer] = jax.block_until_ready(change(cache))
 
     def _read(self, caches: list[Cache], texts: dict[int, Tokens]) -> list[Cache]:
         rows, _, capacity, _ = caches[0].keys.shape
-        at_once = 128 if self._engine.heavy else 1024
+        at_once = 128 if self._engine.heavy else 1024 if self._engine.light else 512
         time = min(capacity, at_once)
         height = min(rows, at_once // time)
         for group in chunked(texts.items(), height):
@@ -115,7 +124,7 @@ def _rounded(count: int, least: int = 1) -> int:
     return power * 3 // 4 if power * 3 // 4 >= max(count, least) else power
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jax.jit, static_argnames="more")
 def _lengthened(cache: Cache, more: int) -> Cache:
     return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, more), (0, 0)]), cache)
 

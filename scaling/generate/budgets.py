@@ -7,6 +7,7 @@ from scaling.accounting.flops import reading_flops, writing_flops
 from scaling.generate.attempts import Attempt, Posed, Solver
 from scaling.generate.sampler import draw
 from scaling.generate.samples import Request, Sample
+from scaling.tasks import Problem
 
 ANSWER_TOKENS = 32
 
@@ -26,8 +27,8 @@ def on_budgets(
         room = model.config.context - len(one.prompt) - len(cue)
         for budget in budgets:
             for number, sample in enumerate(samples):
-                if room < 0 or _answers_within(solver, sample, budget):
-                    found[index][budget, number] = solver.attempt(one.prompt, sample)
+                if own := sample if room < 0 else _in_time(solver, one.problem, sample, budget):
+                    found[index][budget, number] = solver.attempt(one.prompt, own)
                 else:
                     to_force[index, tuple(sample.tokens[: min(budget, room)])].append((budget, number))
 
@@ -43,11 +44,13 @@ def on_budgets(
     return found
 
 
-def _answers_within(solver: Solver, sample: Sample, budget: int) -> bool:
+def _in_time(solver: Solver, problem: Problem, sample: Sample, budget: int) -> Sample | None:
+    """The sample, if it has ended or begun its answer within the budget. Later tokens have no say in that."""
     if sample.ending != "limit" and len(sample.tokens) <= budget:
-        return True
-    thought, kept = (
-        solver.task.thought(sample.text),
-        solver.engine.model.codec.decode_more(sample.tokens[:budget]),
-    )
-    return len(thought) < len(sample.text) and len(thought) <= len(kept)
+        return sample
+    decode, end = solver.engine.model.codec.decode_more, budget + ANSWER_TOKENS
+    if not solver.task.states_answer(problem, decode(sample.tokens[:budget])):
+        return None
+    if len(sample.tokens) <= end:
+        return sample
+    return Sample(decode(sample.tokens[:end]), sample.tokens[:end], sample.logprobs[:end], "limit")

@@ -21,7 +21,7 @@ from scaling.model.language_model import Arrays, LanguageModel
 from scaling.train.mesh import mesh_of, shardings, this_machine
 from scaling.train.trainer import cache_compiled_programs
 
-HEAVY_PARAMS = 3_000_000  # on a CPU, the arithmetic of such a model outweighs dispatching and compiling
+LIGHT_PARAMS = 3_000_000
 WEIGHTS_SHARE, CACHE_SHARE = 0.5, 0.6  # of a device's memory, and of what the weights leave
 
 _passes = cache(Passes)
@@ -49,18 +49,24 @@ class Engine:
             mesh = mesh_of((machine.devices // tensor, 1, tensor))
         self.mesh, self.row_ways = mesh, mesh.size // mesh.shape["tensor"]
         self._spare_bytes = CACHE_SHARE * (machine.memory_bytes * mesh.shape["tensor"] - weight_bytes)
-        self.heavy = self._on_cpu and counts.params > HEAVY_PARAMS
-        """Whether padding costs more than a new shape. If so, layers run one by one and batches resize."""
+        self.light = counts.params <= LIGHT_PARAMS
+        """Whether padding costs less than compiling another shape. If so, batches have few shapes."""
+        self.heavy = self._on_cpu and not self.light
+        """Whether arithmetic outweighs all else. If so, layers run one by one, and batches resize."""
         self.passes = _passes(config, self.precision)  # pyright: ignore[reportArgumentType]
         self.weights = self._placed(model.read_weights())
 
-    def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:
-        """How many samples to step at once, if each needs room for so many tokens."""
+    def fitting_slots(self, own_tokens: int, prompt_tokens: int) -> int:
+        """How many samples fit in memory, if each needs room for so many tokens."""
         config = self.model.config
         token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * NUMBER_BYTES[self.precision]
         slot_bytes = token_bytes * (own_tokens + prompt_tokens * self.row_ways) + 16 * config.vocab_size
-        fitting = 2 ** int(np.log2(max(1, self._spare_bytes / slot_bytes)))
-        return self._slots or (64 if self.heavy and fitting > 64 else min(fitting, 512) * self.row_ways)
+        return 2 ** int(np.log2(max(1, self._spare_bytes / slot_bytes))) * self.row_ways
+
+    def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:
+        """How many samples to step at once."""
+        efficient = 64 if self.heavy else 512 * self.row_ways
+        return self._slots or min(efficient, self.fitting_slots(own_tokens, prompt_tokens))
 
     def blank_caches(self, rows: int, capacity: int, split_rows: bool) -> list[Cache]:
         config = self.model.config

@@ -34,7 +34,7 @@ class _Search:
 def search_steps(solver: Solver, posed: Sequence[Posed], width: int) -> list[Attempt]:
     """Draws `width` next steps at a time, and keeps the best quarter of the distinct chains.
 
-    It is charged as if every chain kept its cache: nothing that is read again is counted.
+    It is charged as `width` chains that keep their caches, which is how best-of-n is charged.
     """
     assert solver.verifier
     endings = Endings(solver.engine.model, solver.sampling)
@@ -63,7 +63,7 @@ def search_steps(solver: Solver, posed: Sequence[Posed], width: int) -> list[Att
         children = [
             (search, parent, child)
             for (search, parent), steps in zip(parents, draw(solver.engine, requests, one_step), strict=True)
-            for child in dict.fromkeys([extended(search, parent, step) for step in steps])
+            for child in [extended(search, parent, step) for step in steps]
         ]
         judged = solver.verifier.judge([(search.posed.problem, child.text) for search, _, child in children])
         for (search, parent, child), (score, flops) in zip(children, judged, strict=True):
@@ -74,7 +74,9 @@ def search_steps(solver: Solver, posed: Sequence[Posed], width: int) -> list[Att
                 )
             search.beams.append(child._replace(score=score, score_flops=flops))
         for search in going:
-            search.beams = sorted(search.beams, key=lambda beam: -beam.score)[: math.ceil(width / BRANCHES)]
+            search.beams = sorted(dict.fromkeys(search.beams), key=lambda beam: -beam.score)[
+                : math.ceil(width / BRANCHES)
+            ]
 
     return [
         Attempt(best.text, best.ending == "limit", one.tokens, one.flops, None, best.score, one.score_flops)

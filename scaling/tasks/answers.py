@@ -67,11 +67,18 @@ def before_answer(reply: str) -> str:
     return re.sub(r"\\[(\[]$", "", reply[:start].rstrip("\n $*#")).rstrip()
 
 
+def states_answer(reply: str, question: str) -> bool:
+    """Whether the model has begun to state its own answer."""
+    return bool(statements(_own_part(reply, question)))
+
+
 def final_answer(reply: str, question: str, gold: str, direct: bool = False) -> str:
     """Empty if there is none. `gold` says only what to look for: a number, a choice, yes or no, or text."""
     own = _own_part(reply.replace("\r\n", "\n"), question).strip()
     opening, found = _first_clause(own), statements(own)
     wants_number = NUMBER.fullmatch(normalise(gold))
+    if wants_number:  # "I hope this answer is helpful" states none
+        found = [statement for statement in found if re.search(r"\d", statement.text)] or found
     if direct and NUMBER.match(_plain(opening)):
         stated = opening  # whatever follows was thought after answering
     elif found:

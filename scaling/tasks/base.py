@@ -58,8 +58,8 @@ class Task(Config):
     def check(self, problem: Problem, reply: str) -> Verdict: ...
 
     @abstractmethod
-    def thought(self, reply: str) -> str:
-        """The start of `reply`, up to where it begins to state its answer."""
+    def states_answer(self, problem: Problem, reply: str) -> bool:
+        """Whether the start of a reply has got as far as stating its answer."""
 
     @abstractmethod
     def longest_reply(self) -> int:

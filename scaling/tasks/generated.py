@@ -110,11 +110,11 @@ class Generated(Task):
         correct = answer == problem.answer
         if self.form == "direct":
             return Verdict(answer, correct)
-        chain = "".join(self.thought(reply).split()).removesuffix(self.step_end)
+        chain = "".join(reply.partition(self.answer_cue)[0].split()).removesuffix(self.step_end)
         return Verdict(answer, correct, correct and tuple(chain.split(self.step_end)) == problem.steps)
 
-    def thought(self, reply: str) -> str:
-        return reply.partition(self.answer_cue)[0]
+    def states_answer(self, problem: Problem, reply: str) -> bool:
+        return self.answer_cue in reply
 
     def longest_reply(self) -> int:
         # Another tokenizer may spend a token on each digit, and on spaces between them.

@@ -13,7 +13,7 @@ from scaling.data.config import TFDS_PREFIX
 from scaling.data.file_readers import as_text, read_records
 from scaling.errors import UserError
 from scaling.model.language_model import Message, Prompt
-from scaling.tasks.answers import before_answer, final_answer, normalise, statements
+from scaling.tasks.answers import before_answer, final_answer, normalise, statements, states_answer
 from scaling.tasks.base import Problem, Task, Verdict
 
 SPELLINGS = {
@@ -104,11 +104,11 @@ class Questions(Task):
         answer = final_answer(reply, problem.question, problem.answer, direct=self.form == "direct")
         return Verdict(answer, correct=bool(answer) and answer == normalise(problem.answer))
 
-    def thought(self, reply: str) -> str:
+    def states_answer(self, problem: Problem, reply: str) -> bool:
         # A direct reply is its answer, unless the model has started on a chain all the same.
         opening = re.split(r"\n|\. ", reply.strip())[0]
         is_answer = self.form == "direct" and "=" not in opening and len(opening.split()) <= LONGEST_DIRECT
-        return "" if is_answer else before_answer(reply)
+        return is_answer or states_answer(reply, problem.question)
 
     def longest_reply(self) -> int:
         return 512 if self.form == "chain" else 32

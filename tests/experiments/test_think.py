@@ -74,7 +74,7 @@ def test_a_torn_table_is_mended_and_grown_to_what_one_call_gives(study, tmp_path
 
 
 @pytest.mark.parametrize(
-    "other", [{"top_p": 0.9}, {"seed": 1}, {"max_tokens": 3}, {"task_settings": {"modulus": 7}}], ids=str
+    "other", [{"top_p": 0.9}, {"seed": 1}, {"max_tokens": 3}, {"task_settings": {"difficulty": 2}}], ids=str
 )
 def test_samples_drawn_another_way_are_never_mixed_in(study, tmp_path, other):
     before = shutil.copy(study / "samples.csv", tmp_path / "own.csv").read_bytes()

@@ -46,7 +46,7 @@ def test_each_sample_has_the_log_probabilities_of_its_own_prompt(engine, logprob
 
 def test_a_heavy_model_reads_in_chunks_and_resizes_to_the_same_samples(model, engine, logprobs_after):
     heavy = Engine(model, engine.mesh, slots=8)
-    heavy.heavy = True
+    heavy.heavy, heavy.light = True, False
     assert tokens_of(draw(heavy, requests(40), SAMPLING)) == tokens_of(draw(engine, requests(40), SAMPLING))
 
     heavy.model = replace(model, codec=replace(model.codec, ends=frozenset()))

@@ -67,7 +67,7 @@ def test_a_budget_cuts_the_same_chains_and_leaves_those_that_answer_in_time(solv
     for index, found in enumerate(on_budgets(solver, POSED, [0, 3], 4)):
         for (budget, number), attempt in found.items():
             own = free[index][number]
-            in_time = "a" in own.text[: budget + 1] or own.tokens <= budget
+            in_time = "a" in own.text[:budget] or own.tokens <= budget
             outcomes.add((budget, in_time))
             if in_time:
                 assert attempt.text.startswith(own.text)
@@ -96,6 +96,8 @@ def test_a_search_follows_its_verifier_and_pays_for_dropped_steps(solver, free):
         ("She has 3 + 15 = 18 eggs and", True, ""),
         ("The answer is 18", True, ""),  # it may have been going to be 180
         ("The answer is 18.\nI hope that", True, "18"),
+        ("The answer is 18.\nI hope this answer is helpful!", False, "18"),
+        ("Sure, 3 steps.\n**Problem:** How many?\n9 * 2 = 18 and so on", True, ""),
     ],
 )
 def test_a_chain_that_is_cut_off_counts_only_if_it_had_answered(text, cut_off, answer):

@@ -111,7 +111,7 @@ def test_symbols_spell_every_problem_within_the_stated_context(task, form):
         tokenizer.require_lossless([problem.question, reply])
         lengths.append(1 + len(tokenizer.encode(problem.question)) + len(tokenizer.encode(reply)))
         assert task.check(problem, reply) == (problem.answer, True, form == "chain" or None)
-        assert task.thought(reply) + task.answer_cue + problem.answer == reply
+        assert not task.states_answer(problem, reply.removesuffix(task.answer_cue + problem.answer))
         assert len(reply) < task.longest_reply()
     assert 0.8 * task.context_needed() < max(lengths) <= task.context_needed()
 

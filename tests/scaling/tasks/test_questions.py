@@ -143,15 +143,16 @@ def test_prompts(write, form, worked, opening):
 def test_a_forced_answer_is_the_one_checked(write):
     task = Questions(source=write(PENS))
     (problem,) = task.problems(None)
-    thought = task.thought(" 70 + 3 = 74 pens.\nThe answer is 74.")
+    thought = " 70 + 3 = 74 pens."
     for cut in range(len(thought) + 1):
         assert task.check(problem, f"{thought[:cut]}{task.answer_cue} $73.00.") == Verdict("73", True)
 
 
 def test_a_chain_in_a_direct_reply_is_thought():
     task = Questions(source="unread.jsonl", form="direct")
-    assert task.thought(" 73. She has 70 + 3 = 73 and") == task.thought("The answer is 73 pens in all") == ""
-    assert task.thought("She has 70 + 1 = 71 and") == "She has 70 + 1 = 71 and"
+    replies = [" 73. She has 70 + 3 = 73 and", "The answer is 73 pens in all", "She has 70 + 1 = 71 and"]
+    problem = Problem("1", "How many?", "73")
+    assert [task.states_answer(problem, reply) for reply in replies] == [True, True, False]
 
 
 def test_gsm8k_as_tfds_prepares_it(write, tmp_path, monkeypatch):
