@@ -71,7 +71,7 @@ def test_the_share_cut_off_and_the_chance_of_each_problem(by_hand):
 
 def test_another_score_pays_no_verifier_but_a_search_still_does(by_hand):
     found = by_hand(columns={"score": "logprob"})
-    assert points(found, "best_of_n", "accuracy", "flops")[1] == [0, 207]
+    assert points(found, "best_of_n", "accuracy", "flops")[1] == [0.5, 207]  # the cut-off chain ranks last
     assert points(found, "search", "flops") == [[907]]
 
 
@@ -178,7 +178,12 @@ def test_a_studys_page_leads_with_findings_and_its_command_gives_its_advice(samp
 
 def test_a_vote_is_held_against_greedy_decoding():
     rows = [
-        {"problem_id": problem, "greedy": sample == 3, "answer": answer, "correct": answer == "1"}
+        {
+            "problem_id": problem,
+            "greedy": sample == 3,
+            "answer": f"{problem}.{answer}",
+            "correct": answer == "1",
+        }
         for problem in range(40)
         for sample, answer in enumerate(["1", "1", "2", "1"] if problem % 2 else ["2", "2", "1", "1"])
     ]

@@ -49,7 +49,7 @@ def test_each_sample_is_scored_against_its_own_problem(study):
     assert table.groupby("problem_id").size().to_dict() == dict.fromkeys(problems, 8 + 1 + 2 * 2 + 1)
     for row in table.query("cut_off == 0").itertuples():
         problem, text = problems[row.problem_id], json.loads(row.text)
-        assert row.sound == (text == ",".join([*problem.steps, "#" + problem.answer]))
+        assert row.sound == (row.correct and text.startswith(",".join([*problem.steps, "#"])))
         assert row.correct == (row.answer == problem.answer)
 
 
