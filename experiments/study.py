@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from experiments.think_settings import Thinking
 from experiments.trackers import Trackers
 from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
-from scaling.config import BY_RULE, Amount, Config, Count, later, one_of
+from scaling.config import BY_RULE, Amount, Config, Count, Several, later, one_of
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.model.config import ModelConfig
 from scaling.objectives import Causal
@@ -21,10 +22,6 @@ from scaling.train.rules import Rules
 from scaling.train.run import AnyObjective, Seed, TrainingConfig
 
 USABLE_MEMORY = {"cuda": 0.75, "tpu": 0.95}  # JAX reserves three quarters of a GPU by default
-
-
-def _listed(value: Any) -> Any:
-    return () if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def _probe_name(name: str) -> str:
@@ -39,7 +36,6 @@ def _multiples(value: Any) -> Any:
     return (0.5, 2.0) if value is True else () if value is False else value
 
 
-type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 type ProbeName = Annotated[str, AfterValidator(_probe_name)]
 type RateMultiples = Annotated[Several[Amount], BeforeValidator(_multiples)]
 
@@ -78,6 +74,7 @@ class Settings(Size):
     corpus: CorpusConfig = CorpusConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     task: GeneratedTask | None = later(None)
+    think: Thinking | None = later(None)
 
     @model_validator(mode="after")
     def _train_on_one_thing(self) -> Self:
@@ -85,6 +82,8 @@ class Settings(Size):
             raise ValueError(
                 "a task brings its own text and tokenizer; drop the task, or corpus and tokenizer"
             )
+        if self.think and not self.task:
+            raise ValueError("`think` needs a task. For other problems, use `scaling think` after the sweep")
         return self
 
 
@@ -148,10 +147,6 @@ class Study:
     hardware: Hardware
     trackers: Trackers
     probes: dict[str, Probe]
-
-
-def default_precision(machine: Machine) -> str:
-    return "float32" if machine.platform == "cpu" else "bfloat16"  # which is slow on CPUs
 
 
 def current_defaults(precision: str) -> dict[str, Any]:

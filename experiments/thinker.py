@@ -1,6 +1,7 @@
 """Has one model attempt one task, and fills in the rows that a table of samples lacks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import batched, product
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ from scaling.generate.samples import Endings, Sampling
 from scaling.generate.step_search import search_steps
 from scaling.generate.unmasking import Unmasker, UnmaskingSolver
 from scaling.generate.verifier import Verifier
-from scaling.generate.writers import diffuses, writers
+from scaling.generate.writers import diffuses
 from scaling.model.language_model import LanguageModel
 from scaling.tasks import Task
 
 ROUND = 128  # problems whose budgets or searches run together, and are lost together in a kill
+INCIDENTAL = {"source", "examples_from", "data_dir", "training_problems"}  # each problem has its own hash
 
 type Missing = list[list[int]]
 """For each problem, the places among a method's keys of the rows that the table lacks."""
@@ -40,7 +42,6 @@ class Thinker:
         self, model: LanguageModel, task: Task, settings: Thinking, verifier: Verifier | None = None
     ) -> None:
         """Checks all that can be checked without the weights."""
-        writers([model])
         self._model, self._task, self._settings, self._verifier = model, task, settings, verifier
         self._sampling = Sampling(
             **settings.model_dump(include={*Choice.model_fields, "seed"}),
@@ -54,26 +55,29 @@ class Thinker:
         ]
         Endings(model, self._sampling).limit(max((one.prompt for one in self._posed), key=len))
 
-        self._methods = self._steps() if diffuses(model) else [self._samples()]
+        if diffuses(model):
+            self._methods = self._steps()
+        else:
+            self._methods = [self._samples(), self._greedy()] if settings.temperature else [self._samples()]
         # A direct answer has no thought to cut and no steps to search, and both go from left to right.
         if task.form == "chain" and not diffuses(model):
             self._methods += [self._budgets()] if settings.budgets else []
             self._methods += map(self._search, dict.fromkeys(settings.search_widths))
 
         # Precision is left out, so that a CPU may end what a GPU began.
-        setup = digest(model.identity, self._sampling, settings.shots, verifier and verifier.model.identity)
-        setup = digest(setup, settings.remasking) if diffuses(model) else setup
+        judge, asked = verifier and verifier.model.identity, task.model_dump(mode="json", exclude=INCIDENTAL)
+        setup = digest(model.identity, self._sampling, settings.shots, settings.remasking, asked, judge)
         as_trained = model.task and model.task["form"] == task.form
         self._problem_rows = [
             {
                 "model": model.name,
-                "task": getattr(task, "label", task.name),
+                "task": task.label,
                 "variant": model.training["variant"] if as_trained else task.form,
                 **{key: model.training.get(key) for key in ("run", "train_tokens", "train_flops")},
                 "params": count_params(model.config).params,
                 "scorer": "verifier" if verifier else "logprob",
                 "temperature": settings.temperature,
-                "choices": getattr(task, "modulus", None),
+                "choices": task.choices,
                 "setup": f"s{setup}",
                 "problem_id": problem.id,
                 "difficulty": problem.difficulty,
@@ -132,6 +136,16 @@ class Thinker:
             )
             for steps in sorted(set(counts))
         ]
+
+    def _greedy(self) -> Method:
+        """What sampling has to beat."""
+
+        def solve(solver: Solver, missing: Missing) -> Solved:
+            return replace(solver, sampling=self._sampling.replace(temperature=0)).attempts(
+                self._posed, missing
+            )
+
+        return Method([{"greedy": True, "sample": 0}], solve)
 
     def _budgets(self) -> Method:
         budgets, each = sorted(set(self._settings.budgets)), self._settings.budget_samples

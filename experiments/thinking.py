@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
-from scaling.generate.verifier import Verifier
 
 from experiments.models import open_models
 from experiments.progress import Progress
-from experiments.reading import _validate as validate
+from experiments.reading import validate
 from experiments.samples_table import open_samples
 from experiments.think_settings import Thinking
 from experiments.thinker import Thinker
 from scaling.data.config import TFDS_PREFIX
 from scaling.errors import UserError
 from scaling.files import in_bucket
+from scaling.generate.verifier import Verifier
+from scaling.generate.writers import writers
 from scaling.model.language_model import LanguageModel
 from scaling.objectives import Verify
 from scaling.tasks import TASKS, Task
@@ -46,7 +47,7 @@ def think(
     if all(map(is_verifier, models)):
         raise UserError(f"{model} is a verifier. Give it as --verifier, beside a model that it is to judge.")
     thinkers = []
-    for one in (one for one in models if not is_verifier(one)):
+    for one in writers([one for one in models if not is_verifier(one)]):
         own = task_for(one, task, task_settings or {})
         judge = best_verifier(judges or models, own, required=bool(judges) and own.form == "chain")
         thinkers.append(Thinker(one, own, thinking, judge))
@@ -64,12 +65,14 @@ def is_verifier(model: LanguageModel) -> bool:
 
 def best_verifier(models: Sequence[LanguageModel], task: Task, required: bool = False) -> Verifier | None:
     """Of those that can judge the task, the one that was trained longest."""
+    refusals = []
     for model in sorted(filter(is_verifier, models), key=lambda model: -model.training["train_flops"]):
         try:
             return Verifier(model, task)
-        except UserError:
-            if required:
-                raise
+        except UserError as error:
+            refusals.append(error)
+    if required:
+        raise refusals[0]
     return None
 
 

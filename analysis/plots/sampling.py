@@ -22,7 +22,7 @@ from analysis.summary import listing
 from analysis.tables.runs import clusters
 
 AXES = {"k": "Samples a problem", "tokens": "Generated tokens a problem", "flops": "FLOPs a problem"}
-OTHER_AXES = {"budget": "Thinking budget, in tokens", "train_tokens": "Training tokens"}
+OTHER_AXES = {"budget": "Thinking budget", "train_tokens": "Training tokens"}
 MOST_NAMED = 8  # models in a legend
 MOST_INSIDE = 3  # entries; a longer legend would hide curves that fill the axes
 PALETTE = colormaps["tab10"]

@@ -23,10 +23,11 @@ LABELS = {
     "pass_sound": "sound pass@k (oracle)",
     "search": "beam search",
     "budget": "thinking budget",
+    "greedy": "greedy decoding",
 }
 ORACLES = ("pass", "pass_sound")
 SCORED = ("best_of_n", "weighted", "search")  # these pay for the verifier
-OWN_ROWS = ("search", "budget")  # these are measured on rows of their own, not on subsets of k samples
+OWN_ROWS = ("search", "budget", "greedy")  # measured on rows of their own, not on subsets of k samples
 # The logarithm of a vote's weight, from its score.
 WEIGHTS: dict[str, Callable[[Array], Array]] = {"score": np.log, "exp": np.asarray, "sigmoid": log_expit}
 
@@ -41,7 +42,10 @@ def estimators(
         found["majority"] = majority.accuracy
         notes += _notes_on_answers(samples, empty_abstains)
     if samples.score is not None:
-        found["best_of_n"] = partial(best_of_n, samples)
+        ranked = samples
+        if empty_abstains and samples.answer is not None:  # a chain that loops has a high log-probability
+            ranked = replace(samples, score=np.where(samples.answer < 0, -np.inf, samples.score))
+        found["best_of_n"] = partial(best_of_n, ranked)
     if samples.answer is not None and samples.score is not None:
         rule, note = _weighting(samples.score, weights)
         notes += note

@@ -16,13 +16,13 @@ from scaling.accounting.params import count_params
 from scaling.errors import UserError
 from scaling.generate.cache import Cache
 from scaling.generate.passes import Passes, Weights
+from scaling.generate.writers import require_cacheable
 from scaling.model.kernels import ROW_AXES
 from scaling.model.language_model import Arrays, LanguageModel
-from scaling.objectives import OBJECTIVES
 from scaling.train.mesh import mesh_of, shardings, this_machine
 from scaling.train.trainer import cache_compiled_programs
 
-HEAVY_PARAMS = 3_000_000  # on a CPU, the arithmetic of such a model outweighs dispatching and compiling
+LIGHT_PARAMS = 3_000_000
 WEIGHTS_SHARE, CACHE_SHARE = 0.5, 0.6  # of a device's memory, and of what the weights leave
 
 _passes = cache(Passes)
@@ -38,7 +38,7 @@ class Engine:
         precision: str | None = None,
         slots: int | None = None,
     ) -> None:
-        _require_cacheable(model)
+        require_cacheable(model)
         cache_compiled_programs()
         machine, config, counts = this_machine(), model.config, count_params(model.config)
         self.model, self._on_cpu, self._slots = model, machine.platform == "cpu", slots
@@ -51,18 +51,24 @@ class Engine:
             mesh = mesh_of((machine.devices // tensor, 1, tensor))
         self.mesh, self.row_ways = mesh, mesh.size // mesh.shape["tensor"]
         self._spare_bytes = CACHE_SHARE * (machine.memory_bytes * mesh.shape["tensor"] - weight_bytes)
-        self.heavy = self._on_cpu and counts.params > HEAVY_PARAMS
-        """Whether padding costs more than a new shape. If so, layers run one by one and batches resize."""
+        self.light = counts.params <= LIGHT_PARAMS
+        """Whether padding costs less than compiling another shape. If so, batches have few shapes."""
+        self.heavy = self._on_cpu and not self.light
+        """Whether arithmetic outweighs all else. If so, layers run one by one, and batches resize."""
         self.passes = _passes(config, self.precision)  # pyright: ignore[reportArgumentType]
         self.weights = self._placed(model.read_weights())
 
-    def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:
-        """How many samples to step at once, if each needs room for so many tokens."""
+    def fitting_slots(self, own_tokens: int, prompt_tokens: int) -> int:
+        """How many samples fit in memory, if each needs room for so many tokens."""
         config = self.model.config
         token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * NUMBER_BYTES[self.precision]
         slot_bytes = token_bytes * (own_tokens + prompt_tokens * self.row_ways) + 16 * config.vocab_size
-        fitting = 2 ** int(np.log2(max(1, self._spare_bytes / slot_bytes)))
-        return self._slots or (64 if self.heavy and fitting > 64 else min(fitting, 512) * self.row_ways)
+        return 2 ** int(np.log2(max(1, self._spare_bytes / slot_bytes))) * self.row_ways
+
+    def most_slots(self, own_tokens: int, prompt_tokens: int) -> int:
+        """How many samples to step at once."""
+        efficient = 64 if self.heavy else 512 * self.row_ways
+        return self._slots or min(efficient, self.fitting_slots(own_tokens, prompt_tokens))
 
     def blank_caches(self, rows: int, capacity: int, split_rows: bool) -> list[Cache]:
         config = self.model.config
@@ -108,20 +114,6 @@ class Engine:
                 place({name: stored[name][layer] for name in stacked})["blocks"]
                 for layer in range(self.model.config.depth)
             ],
-        )
-
-
-def _require_cacheable(model: LanguageModel) -> None:
-    """The cache serves causal attention with no bias, in layers that each have their own weights."""
-    used = model.config.model_dump()  # which has these settings only where they are not the default
-    faults = [f"{key}={used[key]}" for key in ("architecture", "block", "shared_layers") if key in used]
-    if model.config.positions == "relative":
-        faults.append("positions=relative")
-    if (objective := model.training.get("objective")) and OBJECTIVES[objective].masks_attention:
-        faults.append(f"objective={objective}")
-    if faults:
-        raise UserError(
-            f"The sampler runs causal transformer decoders, and not {model.name}: it has {', '.join(faults)}."
         )
 
 

@@ -82,7 +82,7 @@ class _Schedule:
         for own in self._open.values() if free else ():
             while free and own.undrawn and own.free_seats:
                 number, prompt = own.undrawn.popleft(), own.request.prompt
-                seed = _seed(self._seed, prompt, number)
+                seed = seed_of(self._seed, prompt, number)
                 self._slots[free.pop()] = (own.free_seats.pop(), prompt[-1], 0, own.limit, number, seed, 0, 0)
 
     def _drop_idle_slots(self) -> None:
@@ -126,7 +126,7 @@ def _picker(**how: Any) -> partial:
     return partial(choose, how=Choice(**how))
 
 
-def _seed(
+def seed_of(
     seed: int, prompt: Sequence[int] | Int[np.ndarray, " tokens"], number: int
 ) -> UInt32[np.ndarray, "2"]:
     words = np.array([seed, number, *prompt], "<i8")

@@ -17,7 +17,7 @@ from scaling.accounting.flops import head_flops, stack_flops
 from scaling.errors import UserError
 from scaling.generate.attempts import Attempt, Posed, Solver
 from scaling.generate.choice import Choice, choose
-from scaling.generate.sampler import _seed as seed_of
+from scaling.generate.sampler import seed_of
 from scaling.generate.samples import Endings, Request, Sample, Sampling
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import LanguageModel

@@ -14,14 +14,14 @@ from jaxtyping import Array, Float, Int, PyTree
 from scaling.accounting.flops import reading_flops, writing_flops
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-from scaling.model.network import Network
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import LanguageModel
+from scaling.model.network import Network
 from scaling.objectives.verify import log_odds
 from scaling.tasks import Generated, Problem, Task
 from scaling.train.trainer import cache_compiled_programs
 
-ROWS = 128  # one shape for every call: it compiles once, and no score depends on what it was batched with
+ROWS = 32  # one shape for every call: it compiles once, and no score depends on what it was batched with
 FREE_SETTINGS = {"difficulty", "training_problems"}  # in which a task may differ from the verifier's own
 
 

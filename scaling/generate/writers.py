@@ -9,20 +9,38 @@ from scaling.objectives import OBJECTIVES, Diffusion, Objective
 
 def writers(models: Sequence[LanguageModel]) -> list[LanguageModel]:
     """Those that can be sampled, of which there must be one."""
-    if able := [model for model in models if diffuses(model) or _continues(model)]:
-        return able
-    raise UserError(
-        f"{models[0].name} was trained with the objective {models[0].training['objective']}, and cannot be "
-        "sampled. That takes a decoder that reads from left to right, or a diffusion model."
-    )
+    able = [model for model in models if diffuses(model) or not _obstacles(model)]
+    if not able:
+        require_cacheable(models[0])
+    return able
 
 
 def diffuses(model: LanguageModel) -> bool:
     return issubclass(_objective(model), Diffusion)
 
 
-def _continues(model: LanguageModel) -> bool:
-    return model.config.architecture == "decoder" and not _objective(model).masks_attention
+def require_cacheable(model: LanguageModel) -> None:
+    if obstacles := ", ".join(_obstacles(model)):
+        raise UserError(
+            f"{model.name} cannot be sampled: it has {obstacles}. That takes a causal transformer decoder, "
+            "or a diffusion model."
+        )
+
+
+def _obstacles(model: LanguageModel) -> list[str]:
+    """The cache serves causal attention with no bias, in layers that each have their own weights."""
+    used = model.config.model_dump()  # which has these settings only where they are not the default
+    found = [f"{key}={used[key]}" for key in ("architecture", "block", "shared_layers") if key in used]
+    if model.config.positions == "relative":
+        found.append("positions=relative")
+    objective = _objective(model)
+    if (
+        objective.masks_attention
+        or objective.architecture != "decoder"
+        or objective.build is not Objective.build
+    ):
+        found.append(f"objective={model.training['objective']}")
+    return found
 
 
 def _objective(model: LanguageModel) -> type[Objective]:
