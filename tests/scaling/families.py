@@ -25,7 +25,7 @@ def unigram_entropy(store):
 class Family:
     objective: ClassVar = "causal"  # as in a study file
     model: ClassVar = {}
-    rate, steps = 0.01, 300
+    rate, steps, context = 0.01, 300, 32
 
     def trivial_loss(self, store):
         """Of the best guess that ignores the context."""
@@ -40,7 +40,7 @@ class Family:
         recipe = Recipe(
             objective=self.objective,
             model=ModelConfig(
-                **{"vocab_size": 320, "context": 32, "width": 32, "depth": 2} | shape | self.model
+                **{"vocab_size": 320, "context": self.context, "width": 32, "depth": 2} | shape | self.model
             ),
             optimizer=OptimizerConfig(learning_rate=self.rate, embedding_factor=1, beta2=0.99),
             training=TrainingConfig(precision="float32"),
@@ -75,7 +75,7 @@ class Family:
     @pytest.mark.slow
     def test_it_learns_and_resumes_bit_for_bit_and_shards(self, store, make_trainer, train, tmp_path):
         """One test, since compiling is most of its time."""
-        recipe, root = self.recipe_of(), epath.Path(tmp_path)
+        recipe, root = self.recipe_of(rows=512 // self.context), epath.Path(tmp_path)
         run, trainer = Run(recipe=recipe, steps=self.steps), make_trainer(recipe)
         whole, _ = train(run, root / "whole", trainer)
         assert whole.scores["loss"] < 0.85 * self.trivial_loss(store)

@@ -93,5 +93,5 @@ def test_other_objectives_are_refused(objective):
 
     other, *able = map(trained, [objective, "causal", "diffusion"])
     assert writers([other, *able]) == able
-    with pytest.raises(UserError, match=f"objective {objective}, and cannot be sampled"):
+    with pytest.raises(UserError, match=f"cannot be sampled: .*objective={objective}"):
         writers([other])

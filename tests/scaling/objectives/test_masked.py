@@ -25,12 +25,12 @@ class TestRoberta(Family):
 class TestBert(Family):
     objective = Masked(next_sentence=True, masks="static")
     model = PRESETS["bert"]
-    # With learned positions it takes thousands of steps to leave the unigram loss behind.
-    test_it_learns_and_resumes_bit_for_bit_and_shards = None
+    rate, steps = 0.003, 4000  # with learned positions it is slow to leave the unigram loss behind
+    context = 16
 
     @pytest.mark.slow
     def test_it_learns_the_sentence_task(self, make_trainer):
-        recipe, topics = self.recipe_of(), NoiseStore(4, 100)
+        recipe, topics = self.recipe_of(context=32), NoiseStore(4, 100)
         topics.train, topics.held_out = topics.train[:9000].repeat(320), topics.held_out.repeat(320)
         trainer = make_trainer(recipe)
         state = trainer.initialize(0)
