@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 import jax
 from etils import epath
 
+from analysis.summary import listing
 from experiments.jobs import Job
 from experiments.notices import Say
 from experiments.study import Study
@@ -53,7 +54,7 @@ class Probing:
             task = self._tasks[name] = load(probe.replace(max_labels=most))
             documents = len({example.document for example in task.examples})
             say(
-                f"Probe {name}: {len(task.labels):,} labels of {len(task.classes)} classes, in "
+                f"Probe {name}: {len(task.labels):,} labels ({listing(task.classes)}), in "
                 f"{len(task.examples):,} examples from {documents:,} documents."
                 + f" {task.cut:,} examples were cut to {probe.max_characters:,} characters."
                 * bool(task.cut)

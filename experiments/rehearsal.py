@@ -41,7 +41,10 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
         for variant, tokenizer in zip(study.variants, tokenizers, strict=True)
     ]
     if len(variants) > FULL_VARIANTS:  # compiling takes most of the time, so the rest keep one size each
-        variants[1:] = [replace(variant, fit=variant.fit[-1:], check=()) for variant in variants[1:]]
+        variants[1:] = [
+            replace(variant, fit=variant.fit[-1:], check=(), settings=variant.settings.replace(rate_check=()))
+            for variant in variants[1:]
+        ]
     return replace(study, variants=tuple(variants))
 
 
