@@ -65,7 +65,7 @@ def fertility(
         click.echo(f"\nWords are counted between spaces, so none are given for {', '.join(unspaced)}.")
     losses = {row["tokenizer"]: row["first_loss"] for row in reversed(rows) if row["first_loss"]}
     for tokenizer, loss in reversed(losses.items()):
-        click.echo(f"\n{tokenizer} loses text, which flatters its counts: {loss}.")
+        click.echo(f"\n{tokenizer} loses text, which can flatter its counts: {loss}.")
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

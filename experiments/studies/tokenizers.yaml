@@ -9,11 +9,12 @@ tokenizer:
   sample_bytes: 1MB
 model:
   context: 32
+  depth: 2 # or the dial would answer each vocabulary with another depth
 training:
   batch_tokens: 1024
 
-sizes: [30k, 55k, 100k]
-tokens: [160k, 320k, 640k]
+sizes: [24k, 54k, 96k]
+tokens: [200k, 400k, 800k]
 rate_check: true
 variants:
   bpe-1024: {}
