@@ -114,7 +114,7 @@ def build_grid(study: Study, shapes: Shapes | None = None) -> list[Point]:
     points: dict[tuple[str, Run], Point] = {}
     for variant in study.variants:
         for point in _points(variant, shapes):
-            if points.setdefault((variant.name, point.run), point).role != point.role:
+            if points.setdefault((variant.name, point.run), point).role != point.role != "rate":
                 raise UserError(f"The check ({point}) is also in the grid that it is meant to test.")
             if len(points) > MAX_RUNS:
                 raise UserError(f"A study may have {MAX_RUNS:,} runs, and this one has more.")
@@ -179,6 +179,11 @@ def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
         _require_match(size, data.task)
         return size, _shape(size, vocab_size, shapes)
 
+    for check in variant.check:
+        if check.objective not in [size.objective for size in variant.fit]:
+            raise UserError(
+                f"A check of the objective {check.objective.name} has a grid that cannot forecast it."
+            )
     roles: dict[Role, tuple[Size, ...]] = {"fit": variant.fit, "check": variant.check}
     for role, sizes in roles.items():
         for size, model in map(shaped, sizes):

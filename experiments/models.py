@@ -11,7 +11,6 @@ from etils import epath
 
 from analysis.counts import format_count
 from experiments.folder import StudyFolder
-from scaling.accounting.params import count_params
 from scaling.data.run_codec import RunCodec
 from scaling.errors import UserError
 from scaling.files import in_bucket, locate
@@ -45,7 +44,7 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
     """The model of one finished run, which does not itself know its variant."""
     run = FinishedRun(folder)
     recipe, result = run.recipe, run.result
-    size = f"{format_count(count_params(recipe.model).params)}/{format_count(result.tokens)}"
+    size = f"{format_count(recipe.counts.params)}/{format_count(result.tokens)}"
     return LanguageModel(
         name=size if variant == "base" else f"{variant} {size}",
         identity=run.identity,

@@ -8,8 +8,6 @@ from experiments.placement import Slot, Trunk, group_sizes, place, trunks_of
 from experiments.reading import Overrides, StudySource, read_study
 from experiments.study import current_defaults
 from experiments.timing import Cost, Pace, assumed_pace, bytes_per_token, measured_pace
-from scaling.accounting.memory import state_bytes
-from scaling.accounting.params import count_params
 from scaling.train.layout import DoesNotFit, Machine
 from scaling.train.mesh import this_machine
 
@@ -122,10 +120,8 @@ def _checkpoint_bytes(trunks: list[Trunk], machine: Machine) -> int:
     kept, passing = 0, []
     for trunk in trunks:
         recipe = trunk.points[0].run.recipe
-        state = state_bytes(recipe.model, recipe.optimizer.name)
-        kept += len(trunk.points) * (
-            4 * count_params(recipe.model).params_total + state * trunk.points[0].branched
-        )
+        state = recipe.memory.state_bytes(recipe.optimizer.name)
+        kept += len(trunk.points) * (4 * recipe.counts.params_total + state * trunk.points[0].branched)
         passing.append((5 if trunk.points[0].branched else 6) * state)
     return kept + sum(sorted(passing)[-machine.devices :])
 

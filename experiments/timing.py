@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from experiments.placement import Program, Slot
-from scaling.accounting.memory import Layout, step_bytes
+from scaling.accounting.memory import Layout
 from scaling.data.store import NoiseStore
 from scaling.train.layout import DoesNotFit, Machine, fitting_layouts
 from scaling.train.loop import STEPS_IN_FLIGHT
@@ -48,9 +48,7 @@ def assumed_pace(machine: Machine, flops_per_second: float) -> Pace:
         with suppress(DoesNotFit):
             layout = fitting_layouts(*program, machine._replace(devices=devices))[0]
             padding = (recipe.rows + -recipe.rows % layout.rows_at_once) / recipe.rows
-            return Cost(
-                seconds * padding, 0, step_bytes(recipe.model, recipe.training.precision, layout), layout
-            )
+            return Cost(seconds * padding, 0, recipe.memory.step_bytes(layout), layout)
         return Cost(seconds, 0, None, None)
 
     return lambda slot: cost(slot.trunk.program, len(slot.devices))

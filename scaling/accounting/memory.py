@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from scaling.accounting.params import count_params, layer_matrix_weights
+from scaling.accounting.params import ParamCounts, stack_params
 from scaling.model.blocks import BLOCKS
 from scaling.model.config import ModelConfig
 
@@ -30,33 +30,44 @@ class Layout(NamedTuple):
         return self.data * self.fsdp * self.microbatch
 
 
-def step_bytes(model: ModelConfig, precision: str, layout: Layout) -> int:
-    return _weight_bytes(model, precision, layout) + activation_bytes(model, precision, layout)
+class Footprint(NamedTuple):
+    """`counts` are of all that the objective builds, which may be more stacks than one."""
 
+    model: ModelConfig
+    counts: ParamCounts
+    precision: str
 
-def state_bytes(model: ModelConfig, optimizer: str) -> int:
-    """Of a checkpoint: each weight and Adam's two moments of it, or Muon's one."""
-    under_muon = model.stored_layers * layer_matrix_weights(model) if optimizer == "muon" else 0
-    return FLOAT32 * (3 * count_params(model).params_total - under_muon)
+    def step_bytes(self, layout: Layout) -> int:
+        return self._weight_bytes(layout) + self.activation_bytes(layout)
 
+    def state_bytes(self, optimizer: str) -> int:
+        """Of a checkpoint: each weight and Adam's two moments of it, or Muon's one."""
+        under_muon = self._in_layers(self.model.stored_layers) if optimizer == "muon" else 0
+        return FLOAT32 * (3 * self.counts.params_total - under_muon)
 
-def _weight_bytes(model: ModelConfig, precision: str, layout: Layout) -> int:
-    number, total = NUMBER_BYTES[precision], count_params(model).params_total
-    # Weights, gradients, their running sum, and two moments or Muon's one and its workspace.
-    sharded = 5 * FLOAT32 * total // (layout.fsdp * layout.tensor)
-    # Weights are gathered and cast for the products, and kept for the backward pass unless it recomputes.
-    held_layers = 1 if layout.remat else model.stored_layers
-    head = model.width * model.vocab_size
-    gathered = number * (held_layers * layer_matrix_weights(model) + head) + FLOAT32 * head
-    return sharded + gathered // layout.tensor
+    def activation_bytes(self, layout: Layout) -> int:
+        """Unlike the weights, these grow with the depth even where layers are shared."""
+        model, number = self.model, NUMBER_BYTES[self.precision]
+        block, depth = BLOCKS[model.block].counts(model), round(model.depth * self._stacks)
+        scores = model.heads * model.context if block.per_pair and layout.attention == "plain" else 0
+        split = number * block.kept + (FLOAT32 + number) * scores
+        layer = number * 6 * model.width + split // layout.tensor
+        layers = number * model.width * depth + 2 * layer if layout.remat else (depth + 1) * layer
+        logits = (2 * FLOAT32 + number) * model.vocab_size // (layout.loss_chunks * layout.tensor)
+        return layout.microbatch * model.context * (layers + logits)
 
+    def _weight_bytes(self, layout: Layout) -> int:
+        # Weights, gradients, their running sum, and two moments or Muon's one and its workspace.
+        sharded = 5 * FLOAT32 * self.counts.params_total // (layout.fsdp * layout.tensor)
+        # Weights are gathered and cast for the products, and kept for the backward pass unless it recomputes.
+        held, head = 1 if layout.remat else self.model.stored_layers, self.model.width * self.model.vocab_size
+        gathered = NUMBER_BYTES[self.precision] * (self._in_layers(held) + head) + FLOAT32 * head
+        return sharded + gathered // layout.tensor
 
-def activation_bytes(model: ModelConfig, precision: str, layout: Layout) -> int:
-    """Unlike the weights, these grow with the depth even where layers are shared."""
-    number, block = NUMBER_BYTES[precision], BLOCKS[model.block].counts(model)
-    scores = model.heads * model.context if block.per_pair and layout.attention == "plain" else 0
-    split = number * block.kept + (FLOAT32 + number) * scores
-    layer = number * 6 * model.width + split // layout.tensor
-    layers = number * model.width * model.depth + 2 * layer if layout.remat else (model.depth + 1) * layer
-    logits = (2 * FLOAT32 + number) * model.vocab_size // (layout.loss_chunks * layout.tensor)
-    return layout.microbatch * model.context * (layers + logits)
+    def _in_layers(self, depth: int) -> int:
+        return round(depth * self._stacks * BLOCKS[self.model.block].counts(self.model).matrices)
+
+    @property
+    def _stacks(self) -> float:
+        """A second stack, its attention to the first or a generator counts by its share of weights."""
+        return self.counts.params_blocks / stack_params(self.model).params_blocks

@@ -17,12 +17,6 @@ def stacks(model: ModelConfig) -> int:
     return 2 if model.architecture == "encoder-decoder" else 1
 
 
-def layer_matrix_weights(model: ModelConfig) -> int:
-    """The entries of the matrices at one depth."""
-    crossing = Attention.weights(model)[0] * (stacks(model) - 1)
-    return stacks(model) * BLOCKS[model.block].counts(model).matrices + crossing
-
-
 def head_matrix_weights(model: ModelConfig) -> int:
     return model.width * (model.vocab_size + model.width * model.head_transform)
 

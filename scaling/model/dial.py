@@ -88,6 +88,9 @@ def _require_block(model: ModelConfig) -> None:
         raise UserError(f"In model.block: {error}.") from error
     if model.architecture not in block.architectures:
         raise UserError(f"The block {model.block} cannot be part of the architecture {model.architecture}.")
+    unheeded = {"activation": model.activation != "swiglu", "positions": model.positions == "relative"}
+    if block.recurrent and (keys := [key for key, is_set in unheeded.items() if is_set]):
+        raise UserError(f"The block {model.block} has no use for model.{keys[0]}={getattr(model, keys[0])}.")
     if model.halting and not model.shared_layers:
         raise UserError("model.halting chooses how often one block is applied. Set model.shared_layers too.")
 

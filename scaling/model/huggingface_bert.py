@@ -27,7 +27,7 @@ MODULES = {
 
 class Bert(Family):
     architectures = ("BertForMaskedLM", "BertForPreTraining")
-    options = PRESETS["bert"] | {"architecture": "encoder"}
+    options = PRESETS["bert"]
     keys: ClassVar = {
         "width": ("hidden_size", 768),
         "depth": ("num_hidden_layers", 12),

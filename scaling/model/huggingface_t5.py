@@ -36,7 +36,7 @@ MODULES = {
 
 class T5(Family):
     architectures = ("T5ForConditionalGeneration",)
-    options = PRESETS["t5"] | {"architecture": "encoder-decoder"}
+    options = PRESETS["t5"]
     keys: ClassVar = {
         "width": ("d_model", 512),
         "depth": ("num_layers", 6),

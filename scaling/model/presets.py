@@ -3,6 +3,7 @@
 from typing import Any
 
 _LLAMA = {
+    "architecture": "decoder",
     "norm": "rms",
     "norm_position": "before",
     "norm_epsilon": 1e-5,
@@ -27,6 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2": _GPT2,
     "bert": _GPT2
     | {
+        "architecture": "encoder",
         "norm_position": "after",
         "norm_epsilon": 1e-12,
         "activation": "gelu",
@@ -34,5 +36,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "head_transform": True,
     },
     "t5": _LLAMA
-    | {"norm_epsilon": 1e-6, "activation": "relu", "positions": "relative", "tie_embeddings": True},
+    | {
+        "architecture": "encoder-decoder",
+        "norm_epsilon": 1e-6,
+        "activation": "relu",
+        "positions": "relative",
+        "tie_embeddings": True,
+    },
 }

@@ -46,8 +46,10 @@ class Objective(Config):
         if "architecture" in model.model_fields_set and model.architecture != self.architecture:
             raise UserError(
                 f"The objective {self.name} trains an architecture of the kind {self.architecture}, and "
-                f"model.architecture is {model.architecture}. Leave that out, or choose another objective."
+                f"model.architecture is {model.architecture}. A preset sets that too. Change one of the two."
             )
+        if model.positions == "none" and self.architecture != "decoder":
+            raise UserError("With model.positions=none, an encoder would see a bag of words.")
         return model.replace(architecture=self.architecture)
 
     def build(self, model: ModelConfig, kernels: Kernels, rngs: nnx.Rngs) -> nnx.Module:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from scaling.accounting.memory import Layout, activation_bytes, step_bytes
+from scaling.accounting.memory import Layout
 from scaling.config import Amount, Config, Count
 from scaling.errors import UserError
 from scaling.model.attention_kernels import choose_attention
@@ -58,6 +58,7 @@ def memory_limit(execution: Execution, machine: Machine) -> float:
 def fitting_layouts(recipe: Recipe, execution: Execution, machine: Machine) -> list[Layout]:
     """Every layout that should fit in memory, the fastest first."""
     model, precision, limit = recipe.model, recipe.training.precision, memory_limit(execution, machine)
+    memory = recipe.memory
     attention = choose_attention(machine.platform, precision, model, recipe.objective.masks_attention)
     least_chunks = min(LOSS_CHUNKS, model.context, model.vocab_size / SMALL_VOCABULARY)
     chunks = next(n for n in _divisors(model.context) if n >= least_chunks)
@@ -68,13 +69,13 @@ def fitting_layouts(recipe: Recipe, execution: Execution, machine: Machine) -> l
         for remat, microbatch in _passes(math.ceil(recipe.rows / (data * fsdp)), efficient_rows, execution)
     ]
     if machine.platform == "cpu" and not execution.microbatch:
-        small = [one for one in layouts if activation_bytes(model, precision, one) <= CPU_ACTIVATION_BYTES]
+        small = [one for one in layouts if memory.activation_bytes(one) <= CPU_ACTIVATION_BYTES]
         layouts = small if any(not one.remat for one in small) else layouts
     # Sharding further comes before recomputing. The sort is stable, so each group keeps its order.
     layouts.sort(key=lambda layout: layout.remat)
-    if fitting := [layout for layout in layouts if step_bytes(model, precision, layout) <= limit]:
+    if fitting := [layout for layout in layouts if memory.step_bytes(layout) <= limit]:
         return fitting
-    least = min(step_bytes(model, precision, layout) for layout in layouts)
+    least = min(memory.step_bytes(layout) for layout in layouts)
     raise DoesNotFit(
         f"The model of width {model.width} and depth {model.depth} needs {least / 1e9:.3g} GB on each of "
         f"{layouts[0].devices} device(s), and each has {limit / 1e9:.3g} GB. Use more devices, a larger "

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
+from scaling.accounting.memory import Footprint
 from scaling.accounting.params import ParamCounts
 from scaling.config import BY_RULE, Config, Count, CountOrZero, digest, one_of
 from scaling.data.store import TokenStore
@@ -46,6 +47,10 @@ class Recipe(Config):
     @property
     def counts(self) -> ParamCounts:
         return self.objective.count_params(self.model)
+
+    @property
+    def memory(self) -> Footprint:
+        return Footprint(self.model, self.counts, self.training.precision)
 
     @property
     def rows(self) -> int:

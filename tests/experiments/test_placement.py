@@ -58,7 +58,6 @@ def test_trunks_train_side_by_side_and_give_the_same_bits(tiny, tmp_path):
 LOWER_FOR_A_POD = """
 from experiments.grid import build_grid
 from experiments.reading import read_study
-from scaling.accounting.memory import step_bytes
 from scaling.train.layout import fitting_layouts
 from scaling.train.mesh import make_mesh
 from scaling.train.trainer import Trainer
@@ -71,7 +70,7 @@ layout = fitting_layouts(recipe, point.execution, study.hardware.machine(64))[0]
 trainer = Trainer(recipe, layout, make_mesh(layout))
 assert "splash_mha" in trainer.trace_step().lower(lowering_platforms=("tpu",)).as_text()
 state = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(trainer.abstract_state))
-print(point.params, layout.devices, state, step_bytes(recipe.model, "bfloat16", layout))
+print(point.params, layout.devices, state, recipe.memory.step_bytes(layout))
 """
 
 

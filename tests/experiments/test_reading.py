@@ -1,6 +1,8 @@
 import pytest
 
+from experiments.grid import build_grid
 from experiments.reading import read_study
+from experiments.study import current_defaults
 from scaling.data.sources import find_shards
 from scaling.errors import UserError
 
@@ -130,3 +132,28 @@ def test_a_mistake_is_named(read, addition, message):
 def test_an_unknown_study_is_named():
     with pytest.raises(UserError, match="the nearest is ladder-10m-1b"):
         read_study("ladder")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "bert"}, "causal trains an architecture of the kind decoder"),
+        ({"model.architecture": "encoder"}, "model.architecture is encoder"),
+        ({"model": "gpt2", "objective": "spans"}, "kind encoder-decoder"),
+        ({"objective": "masked", "model.positions": "none"}, "bag of words"),
+        ({"objective": "masked", "model.block": "lstm"}, "cannot be part of"),
+        ({"model": {"block": "lstm", "activation": "relu"}}, "no use for model.activation"),
+        ({"check": [{"size": "20M", "objective": "prefix"}]}, "cannot forecast"),
+        ({"model": "gtp2"}, "is gpt2"),
+    ],
+)
+def test_combinations_that_make_no_sense_are_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        build_grid(read_study({"size": "10M", "tokens": "1B"}, changes))
+
+
+def test_a_preset_outranks_defaults_and_yields_to_what_is_written_beside_it():
+    study = {"size": "10M", "tokens": "1B", "model.biases": False, "model.preset": "gpt2"}
+    (point,) = build_grid(read_study(study, defaults=current_defaults("float32")))
+    model = point.run.recipe.model
+    assert (model.qk_norm, model.positions, model.biases) == (False, "learned", False)

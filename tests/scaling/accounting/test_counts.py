@@ -6,7 +6,6 @@ import pytest
 
 from scaling.accounting.flops import causal_pairs
 from scaling.accounting.hardware import mfu, peak_tflops_of
-from scaling.accounting.memory import step_bytes
 from scaling.accounting.params import count_params
 from scaling.model.config import ModelConfig
 from scaling.model.kernels import Kernels
@@ -92,4 +91,4 @@ def test_an_unknown_relative_has_no_peak():
 def test_memory_estimate_is_near_xla(make_recipe, make_trainer, layout):
     recipe = make_recipe(rows=32, width=256, depth=3, context=256, vocab_size=4096)
     trainer = make_trainer(recipe, **layout)
-    assert 0.8 < step_bytes(recipe.model, "float32", trainer.layout) / trainer.compiled_bytes() < 1.5
+    assert 0.8 < recipe.memory.step_bytes(trainer.layout) / trainer.compiled_bytes() < 1.5

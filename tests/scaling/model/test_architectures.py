@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
-from scaling.accounting.memory import Layout, activation_bytes, state_bytes, step_bytes
+from scaling.accounting.memory import Footprint, Layout
 from scaling.accounting.params import count_params
 from scaling.errors import UserError
 from scaling.model.attention import View
@@ -135,9 +135,9 @@ def test_sharing_parts_parameters_from_flops():
     layout = Layout(1, 1, 1, 4, False, "plain", 1)
     shared, deep, shallow = tiny(depth=6, **SHARED), tiny(depth=6), tiny(depth=1)
     assert count_params(shared) == count_params(shallow)
-    assert state_bytes(shared, "muon") == state_bytes(shallow, "muon")
+    assert memory(shared).state_bytes("muon") == memory(shallow).state_bytes("muon")
     assert Causal().flops_per_example(shared) == Causal().flops_per_example(deep)
-    assert activation_bytes(shared, "float32", layout) == activation_bytes(deep, "float32", layout)
+    assert memory(shared).activation_bytes(layout) == memory(deep).activation_bytes(layout)
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_sharing_parts_parameters_from_flops():
 def test_the_memory_estimate_is_near_xla(make_recipe, make_trainer, model):
     recipe = make_recipe(rows=16, width=256, depth=3, context=128, vocab_size=1024, **model)
     trainer = make_trainer(recipe, microbatch=16)
-    assert 0.7 < step_bytes(recipe.model, "float32", trainer.layout) / trainer.compiled_bytes() < 1.5
+    assert 0.7 < recipe.memory.step_bytes(trainer.layout) / trainer.compiled_bytes() < 1.5
 
 
 @pytest.mark.parametrize("model", [SHARED, {"block": "lstm"}, {"block": "lstm-attention"}])
@@ -224,3 +224,17 @@ def test_two_way_is_two_causal_models_and_has_the_bits_of_the_forward_one():
 def test_what_makes_no_sense_is_refused(objective, model, cause):
     with pytest.raises(UserError, match=cause):
         shape_for(None, OBJECTIVES[objective]().adapt(ModelConfig(width=16, vocab_size=50, **model)))
+
+
+def memory(model):
+    return Footprint(model, count_params(model), "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["denoise", "two_way"])
+def test_the_memory_estimate_counts_a_second_stack(make_trainer, objective):
+    family = Family()
+    family.objective = objective
+    recipe = family.recipe_of(rows=32, width=256, depth=3, context=256, vocab_size=4096)
+    trainer = make_trainer(recipe)
+    assert 0.7 < recipe.memory.step_bytes(trainer.layout) / trainer.compiled_bytes() < 1.6

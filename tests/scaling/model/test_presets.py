@@ -22,4 +22,4 @@ class TestPostNormWithSinusoids(Family):
 
 
 class TestRelativePositions(Family):
-    model: ClassVar = PRESETS["t5"]
+    model: ClassVar = PRESETS["t5"] | {"architecture": "decoder"}

@@ -78,7 +78,7 @@ def test_less_memory_lowers_the_microbatch_and_then_recomputes(make_recipe):
 
 
 def test_xla_overrules_an_estimate_that_is_too_low(recipe, trainer, make_trainer, monkeypatch):
-    monkeypatch.setattr("scaling.train.layout.step_bytes", lambda *_: 0)
+    monkeypatch.setattr("scaling.accounting.memory.Footprint.step_bytes", lambda *_: 0)
     limit = 0.9 * trainer.compiled_bytes()
     smaller = make_trainer(recipe, memory_gb=limit / 1e9, remat=False)
     assert smaller.layout.microbatch < trainer.layout.microbatch
