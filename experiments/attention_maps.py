@@ -46,7 +46,7 @@ def attention(
         if number not in range(count):
             raise UserError(f"{found.name} has no {name} {number}: they are numbered 0 to {count - 1}.")
     tokens = codec.encode_prompt(text)
-    written = [_decoder_start(found), *codec.encode_more(target)] if target else []
+    written = _decoder_inputs(found, target) if target else []
     if (length := max(len(tokens), len(written))) > (most := min(config.context, MOST_TOKENS)):
         raise UserError(f"The text has {length:,} tokens, and a map of {found.name} can have {most:,}.")
 
@@ -74,11 +74,12 @@ def _attending_model(model: epath.PathLike) -> LanguageModel:
     return found
 
 
-def _decoder_start(model: LanguageModel) -> int:
-    """The token with which every target began in training."""
+def _decoder_inputs(model: LanguageModel, target: str) -> list[int]:
+    """The target, behind the token with which every target began in training."""
     if model.config.architecture != "encoder-decoder":
         raise UserError(f"Only an encoder-decoder reads a target, and {model.name} is none.")
     objective = OBJECTIVES[model.training["objective"]]() if model.training else None  # pyright: ignore
-    if not isinstance(objective, Seq2Seq):
-        return T5_START
-    return int(objective.corrupt(model.config, objective.blank_batch(model.config, 1))[1][0, 0])
+    start = T5_START
+    if isinstance(objective, Seq2Seq):
+        start = int(objective.corrupt(model.config, objective.blank_batch(model.config, 1))[1][0, 0])
+    return [start, *(token for token in model.codec.encode_prompt(target) if token not in model.codec.ends)]

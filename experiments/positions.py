@@ -11,6 +11,7 @@ from etils import epath
 
 from experiments.folder import StudyFolder
 from experiments.jobs import Job
+from experiments.placement import Program
 from scaling.config import digest
 from scaling.errors import UserError
 from scaling.files import read_record, write_atomically, write_record
@@ -41,10 +42,10 @@ def score_older_runs(jobs: list[Job], machine: Machine, say: Callable[[str], Non
     names = from_leader(lambda: [name for name, job in causal.items() if can_be_scored(job)])
     if names:
         say(f"Scoring {len(names)} earlier run(s) by position.")
-    trainer_of = lru_cache(1)(compile_trainer)
+    trainer_of = lru_cache(1)(lambda program: compile_trainer(*program, machine))
     for job in map(causal.__getitem__, names):
         try:
-            trainer = trainer_of(compiled_part(job.point.run.recipe), job.point.execution, machine)
+            trainer = trainer_of(Program(compiled_part(job.point.run.recipe), job.point.execution))
             positions = stored_by_position(trainer, job.folder.weights, job.store)
         except UserError as error:
             say(f"{job.point} has no loss by position. {error}")

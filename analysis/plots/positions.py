@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.plots.style import MUTED, add_legend, prepare
+from analysis.plots.variants import MARKERS
 from analysis.tables import Table
 from analysis.tables.positions import read_positions
 
@@ -25,7 +26,8 @@ def plot_positions(study: Table, ax: Axes | None = None) -> Axes:
         if run.role == "reference":
             ax.plot(places, rows.loss, ":", color=MUTED, linewidth=1.3, label=variant)
         else:
-            label = f"{variant} ({format_count(run.params)})"
-            ax.plot(places, rows.loss, marker="o", markersize=3, linewidth=1.3, label=label)
-    add_legend(ax)
+            number, label = int(run.number), f"{variant} ({format_count(run.flops)} FLOPs)"
+            marker = MARKERS[number % len(MARKERS)]
+            ax.plot(places, rows.loss, f"C{number % 10}{marker}-", markersize=3, linewidth=1.3, label=label)
+    add_legend(ax, above=len(ax.lines) > 3)
     return ax

@@ -18,7 +18,8 @@ def read_positions(study: Table) -> list[pd.DataFrame]:
     stretches = _read(study, "positions.csv")
     if stretches.empty:
         return []
-    runs = _read(study, "runs.csv")[["run", "variant", "params", "flops", "loss"]]
+    runs = _read(study, "runs.csv")[["run", "variant", "flops", "loss"]]
+    runs = runs.assign(number=pd.factorize(runs.variant)[0])  # which gives a variant its look in every figure
     stretches = stretches.merge(runs.rename(columns={"loss": "run_loss"}), how="left", on=["run", "variant"])
     chosen = (_comparable(own) for _, own in stretches.groupby(TEXT, sort=False))
     return [own for own in chosen if (own.role == "fit").any()]
@@ -33,7 +34,7 @@ def _comparable(stretches: pd.DataFrame) -> pd.DataFrame:
     fitted = stretches[stretches.role == "fit"].dropna(subset="run_loss")
     within = fitted[fitted.flops <= EQUAL_FLOPS * fitted.groupby("variant").flops.max().min()]
     best = within[within.run_loss == within.groupby("variant").run_loss.transform("min")]
-    return pd.concat([best, stretches[stretches.role == "reference"]])
+    return pd.concat([best.sort_values("number", kind="stable"), stretches[stretches.role == "reference"]])
 
 
 def _read(study: Table, name: str) -> pd.DataFrame:

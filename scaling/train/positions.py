@@ -14,7 +14,7 @@ from scaling.objectives.causal import Causal, sums_of
 from scaling.train.checkpoints import load_weights
 from scaling.train.trainer import Trainer
 
-NGRAM_ORDER, NGRAM_TOKENS = 5, 2**21  # counting so many takes under a second
+NGRAM_ORDER, NGRAM_TOKENS = 5, 2**21  # counting so many takes about a second
 STRETCH = 1024
 
 type Positions = dict[str, list[float]]

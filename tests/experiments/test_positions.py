@@ -73,7 +73,7 @@ def test_variants_are_shown_at_equal_flops_and_tokenizers_apart(tmp_path):
         ],
         columns=["run", "variant", "role", "tokenizer", "flops", "loss"],
     )
-    runs.assign(params=1).to_csv(tmp_path / "runs.csv", index=False)
+    runs.to_csv(tmp_path / "runs.csv", index=False)
     stretches = runs.drop(columns="flops").assign(corpus="c", context=1, first=1, last=1, tokens=5)
     stretches.to_csv(tmp_path / "positions.csv", index=False)
     assert [list(table.run) for table in read_positions(tmp_path)] == [["small", "only"], ["bytes"]]
