@@ -26,6 +26,8 @@ class StudyFolder:
         self.runs_table = self.root / "runs.csv"
         self.curves_table = self.root / "curves.csv"
         self.samples_table = self.root / "samples.csv"
+        self.positions_table = self.root / "positions.csv"
+        self.reference_table = self.root / "reference.csv"
         self.report = self.root / "report.html"
         self.workers = self.root / ".workers"
         self.data = self.root / "data"
@@ -37,7 +39,14 @@ class StudyFolder:
                 f"The path {self.root} has {' and '.join(sorted(marks))} in it, which Orbax would misread, "
                 "and so lose checkpoints. Rename or move the folder."
             )
-        ours = [path for path in (self.runs_table, self.curves_table, self.report) if path.exists()]
+        written = (
+            self.runs_table,
+            self.curves_table,
+            self.report,
+            self.positions_table,
+            self.reference_table,
+        )
+        ours = [path for path in written if path.exists()]
         if not self.record.exists():  # looked for last, as it is written first
             if ours:
                 raise UserError(

@@ -110,7 +110,7 @@ def _toy_size(size: Size, width: int, context: int, steps: tuple[int, ...], mach
     batch = context * math.lcm(ROWS, mesh.least_devices // mesh.tensor)
     shape = {
         "width": width,
-        "depth": 1,
+        "depth": 2 if size.model.shared_layers else 1,
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": 8,
