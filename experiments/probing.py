@@ -16,7 +16,7 @@ from scaling.data.store import TokenStore
 from scaling.errors import UserError
 from scaling.files import read_record, write_record
 from scaling.probes.alignment import Encoded, encode_examples
-from scaling.probes.config import BUILT_IN, Probe
+from scaling.probes.config import BUILT_IN
 from scaling.probes.features import Reader
 from scaling.probes.python_source import held_out_files, python_examples
 from scaling.probes.records import read_examples
@@ -34,7 +34,8 @@ class Probing:
     """Reads the probes' data at once, so that a fault in it comes out before hours of training."""
 
     def __init__(self, study: Study, rehearsal: bool, say: Say) -> None:
-        self._say, self._tasks = say, {}
+        self._say = say
+        self._tasks: dict[str, ProbeTask] = {}
         if study.probes and jax.process_count() > 1:
             say("Probes take one host. When this sweep has ended, run it again on one, and it will add them.")
             return
@@ -42,23 +43,14 @@ class Probing:
         share = min((own.held_out for own in corpora if own.source == PYTHON_SOURCE), default=UNTRAINED_SHARE)
         files = cache(held_out_files)
 
-        def load(probe: Probe) -> ProbeTask:
-            kind = probe.kind or BUILT_IN[probe.source]
-            examples = read_examples(probe, kind) if probe.kind else python_examples(kind, files(share))
-            return ProbeTask.gather(examples, kind, probe)
-
         for name, probe in study.probes.items():
-            most = (
-                min(probe.max_labels, REHEARSED_LABELS) if rehearsal and not probe.kind else probe.max_labels
-            )
-            task = self._tasks[name] = load(probe.replace(max_labels=most))
-            documents = len({example.document for example in task.examples})
-            say(
-                f"Probe {name}: {len(task.labels):,} labels ({listing(task.classes)}), in "
-                f"{len(task.examples):,} examples from {documents:,} documents."
-                + f" {task.cut:,} examples were cut to {probe.max_characters:,} characters."
-                * bool(task.cut)
-            )
+            if kind := probe.kind:
+                examples = read_examples(probe, kind)
+            else:
+                examples = python_examples(kind := BUILT_IN[probe.source], files(share))
+                probe = probe.replace(max_labels=REHEARSED_LABELS) if rehearsal else probe
+            self._tasks[name] = ProbeTask.gather(examples, kind, probe)
+            say(f"Probe {name}: {_account(self._tasks[name])}")
 
     def scores(self, jobs: list[Job]) -> Scores:
         """Those that are on file."""
@@ -86,9 +78,7 @@ class Probing:
         def encoded(task: ProbeTask, store: TokenStore) -> list[Encoded]:
             return encode_examples(task.examples, store.tokenizer)
 
-        for job in sorted(
-            done, key=lambda job: (job.store.manifest.tokenizer, job.point.variant, job.point.params)
-        ):
+        for job in sorted(done, key=_shared_work):
             recipe = job.point.run.recipe
             try:
                 reader = Reader(recipe, FinishedRun(job.folder).read_weights())
@@ -105,6 +95,20 @@ class Probing:
 
     def _lacks(self, job: Job) -> list[ProbeTask]:
         return [task for task in self._tasks.values() if not _path(job, task).exists()]
+
+
+def _account(task: ProbeTask) -> str:
+    documents = len({example.document for example in task.examples})
+    cut = f" {task.cut:,} examples were cut to max_characters." if task.cut else ""
+    return (
+        f"{len(task.labels):,} labels ({listing(task.classes)}) in {len(task.examples):,} examples from "
+        f"{documents:,} documents.{cut}"
+    )
+
+
+def _shared_work(job: Job) -> tuple[str, str, int]:
+    """In this order the examples are tokenized once for each tokenizer, and each shape is compiled once."""
+    return job.store.manifest.tokenizer, job.point.variant, job.point.params
 
 
 def _path(job: Job, task: ProbeTask) -> epath.Path:

@@ -52,7 +52,18 @@ class Contest(Summarised):
             f"{yardstick.title} at {format_count(rows.flops.iloc[0])} FLOPs, between each variant's best "
             f"runs. Less is better.{''.join(references)}",
             pd.DataFrame(table),
+            *self._scatter(),
             *yardstick.remarks,
+        ]
+
+    def _scatter(self) -> list[str]:
+        if not self.fits:
+            return []
+        errors = sum((each.residuals**2).sum() for each in self.fits.values())
+        spare = sum(len(each.runs) - len(each.coefficients) for each in self.fits.values())
+        return [
+            f"Runs scatter by {np.sqrt(errors / spare):.1%} about their laws. A gap of less than about "
+            "three times that may be luck."
         ]
 
     def by_laws(self) -> list[Block]:
