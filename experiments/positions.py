@@ -1,57 +1,21 @@
 """Two more tables of a study: the loss by position of its causal runs, and the n-gram model beside them."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from etils import epath
 
 from experiments.folder import StudyFolder
 from experiments.jobs import Job
-from experiments.placement import Program
 from scaling.config import digest
-from scaling.errors import UserError
 from scaling.files import read_record, write_atomically, write_record
-from scaling.train.checkpoints import CONTENTS
-from scaling.train.hosts import from_leader, is_leader
-from scaling.train.layout import Machine
-from scaling.train.positions import NGRAM_ORDER, NGRAM_TOKENS, Positions, score_ngram, stored_by_position
-from scaling.train.trainer import compile_trainer, compiled_part
+from scaling.train.positions import NGRAM_ORDER, NGRAM_TOKENS, Positions, score_ngram
 
-POSITIONS, REFERENCE = "positions.csv", "reference.csv"
 TEXT_COLUMNS = ["corpus", "tokenizer", "context"]
 POSITION_COLUMNS = ["run", "variant", "role", *TEXT_COLUMNS, "first", "last", "tokens", "loss"]
 REFERENCE_COLUMNS = ["model", *TEXT_COLUMNS, "tokens", "loss", "bits_per_byte"]
 BINS_PER_DOUBLING = 2
-
-
-def score_older_runs(jobs: list[Job], machine: Machine, say: Callable[[str], None]) -> None:
-    """Gives their loss by position to the runs that were stored without it. Every host calls this."""
-
-    def can_be_scored(job: Job) -> bool:
-        if job.folder.positions.exists() or not (job.folder.weights / CONTENTS).exists():
-            return False
-        # A laptop that only redraws the report must not start on the models of a cluster.
-        result = job.folder.result()
-        return result is not None and result.device_kind == jax.local_devices()[0].device_kind
-
-    causal = {job.folder.name: job for job in _causal(jobs)}
-    names = from_leader(lambda: [name for name, job in causal.items() if can_be_scored(job)])
-    if names:
-        say(f"Scoring {len(names)} earlier run(s) by position.")
-    trainer_of = lru_cache(1)(lambda program: compile_trainer(*program, machine))
-    for job in map(causal.__getitem__, names):
-        try:
-            trainer = trainer_of(Program(compiled_part(job.point.run.recipe), job.point.execution))
-            positions = stored_by_position(trainer, job.folder.weights, job.store)
-        except UserError as error:
-            say(f"{job.point} has no loss by position. {error}")
-            continue
-        if is_leader():
-            write_record(job.folder.positions, positions)
 
 
 def write_positions(jobs: list[Job], folder: StudyFolder) -> list[epath.Path]:
@@ -67,8 +31,8 @@ def write_positions(jobs: list[Job], folder: StudyFolder) -> list[epath.Path]:
         labels = {"run": ngram["model"], "variant": ngram["model"], "role": "reference"}
         stretches += _stretches(ngram["positions"], labels | _text_of(job))
     tables = {
-        folder.root / POSITIONS: pd.DataFrame(stretches, columns=POSITION_COLUMNS),
-        folder.root / REFERENCE: pd.DataFrame(references, columns=REFERENCE_COLUMNS),
+        folder.positions_table: pd.DataFrame(stretches, columns=POSITION_COLUMNS),
+        folder.reference_table: pd.DataFrame(references, columns=REFERENCE_COLUMNS),
     }
     for path, table in tables.items():
         write_atomically(path, table.to_csv(index=False))

@@ -16,7 +16,7 @@ from experiments.grid import Point, build_grid, idle_overrides
 from experiments.jobs import Job
 from experiments.notices import review_data, review_work
 from experiments.placement import Trunk, group_sizes, trunks_of
-from experiments.positions import score_older_runs, write_positions
+from experiments.positions import write_positions
 from experiments.probing import Probing
 from experiments.progress import Progress
 from experiments.reading import Overrides, StudySource, read_study
@@ -84,7 +84,6 @@ def sweep(
             from_leader(books.open)
             Runner(jobs, machine, books).train(missing)
             if part is None:
-                score_older_runs(jobs, machine, progress.say)
                 books.table.add(probing.complete(jobs, worker))
             from_leader(books.table.write)
             if part is None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from etils import epath
 from jaxtyping import UInt
 
 from scaling.data.store import TokenStore
@@ -11,8 +10,6 @@ from scaling.model.config import ModelConfig
 from scaling.model.ngram import KneserNey
 from scaling.objectives.base import Loss
 from scaling.objectives.causal import Causal, sums_of
-from scaling.train.checkpoints import load_weights
-from scaling.train.trainer import Trainer
 
 NGRAM_ORDER, NGRAM_TOKENS = 5, 2**21  # counting so many takes about a second
 STRETCH = 1024
@@ -24,13 +21,6 @@ type Positions = dict[str, list[float]]
 def by_position(loss: Loss) -> Positions:
     found = (name for name in loss.metrics if name.endswith("_by_position"))
     return {name.removesuffix("_by_position"): loss.metrics[name].tolist() for name in found}
-
-
-def stored_by_position(trainer: Trainer, weights: epath.Path, store: TokenStore) -> Positions:
-    """Scores final weights again. Every host takes part."""
-    recipe, state = trainer.recipe, trainer.initialize(0)
-    state = state._replace(weights=load_weights(weights, state.weights))
-    return by_position(trainer.evaluate(state, recipe.objective.held_out(recipe.model, store)))
 
 
 def score_ngram(

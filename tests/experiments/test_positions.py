@@ -1,5 +1,3 @@
-import shutil
-
 import jax
 import numpy as np
 import optax
@@ -52,16 +50,6 @@ def test_positions_add_up_to_the_loss_and_are_the_models_own(swept):
 
 
 @pytest.mark.slow
-def test_runs_that_were_stored_without_positions_get_them(study, swept, tmp_path):
-    folder = shutil.copytree(swept[0], tmp_path / "older")
-    for path in folder.glob("runs/*/positions.json"):
-        path.unlink()
-    shutil.rmtree(folder / "runs" / swept[1].run["lstm"] / "weights")
-    sweep(study, folder)
-    before, after = (pd.read_csv(each / "positions.csv") for each in (swept[0], folder))
-    pd.testing.assert_frame_equal(after, before[before.variant != "lstm"].reset_index(drop=True))
-
-
 def test_variants_are_shown_at_equal_flops_and_tokenizers_apart(tmp_path):
     runs = pd.DataFrame(
         [
