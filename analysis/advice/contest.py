@@ -20,6 +20,8 @@ from analysis.summary import Block, Summarised, format_range, json_safe, listing
 from analysis.tables.grid import LINE_HALF_WIDTH, why_no_split
 from analysis.tables.yardsticks import Groups, Yardstick
 
+LAWS = ("additive", "saturating-flops", "power-flops")
+EXPONENTS = {"alpha", "beta"}
 FEWEST_RUNS = 4  # for a saturating law, with one to spare
 REACH = 100  # crossovers are sought up to so many times the largest run
 MOST_FOR_ALL_PAIRS = 12  # more variants than this are each held against the baseline alone
@@ -49,11 +51,11 @@ class Contest(Summarised):
             table["accuracy"] = rows.accuracy.map("{:.1%}".format)
         references = [f" {name}: {value:.4f}." for name, value in yardstick.references.items()]
         return [
+            *yardstick.remarks,
             f"{yardstick.title} at {format_count(rows.flops.iloc[0])} FLOPs, between each variant's best "
             f"runs. Less is better.{''.join(references)}",
             pd.DataFrame(table),
             *self._scatter(),
-            *yardstick.remarks,
         ]
 
     def _scatter(self) -> list[str]:
@@ -105,7 +107,7 @@ class Contest(Summarised):
     def _multiplier_table(self) -> pd.DataFrame:
         def cells(row: Any) -> list[str]:
             flops = format_count(row.flops) + " (extrapolated)" * row.extrapolated
-            if not 0 < row.multiplier < np.inf:
+            if row.determined and row.multiplier in (0, np.inf):
                 beyond = (
                     f"over {LARGEST_MULTIPLIER:g}" if row.multiplier else f"under {1 / LARGEST_MULTIPLIER:g}"
                 )
@@ -144,7 +146,9 @@ def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], la
     for name in (name for name, runs in groups.items() if len(runs) < FEWEST_RUNS):
         remarks.append(f"{name} is left out: it has {len(groups[name])} usable runs.")
     enough = {name: runs for name, runs in groups.items() if len(runs) >= FEWEST_RUNS}
-    fits, on_fits = _fit_all(enough, law) if baseline in enough else ({}, [])
+    fits, on_fits = {}, []
+    if baseline in enough:
+        fits, on_fits = _fit_all(enough, law) if law else _richest_law(enough, baseline)
     standings = _standings(groups, min(flops, default=np.inf))
     if baseline not in fits or len(fits) < 2:
         nothing = pd.DataFrame(columns=MULTIPLIER_COLUMNS)
@@ -181,11 +185,28 @@ def _standings(groups: Groups, asked: float) -> pd.DataFrame:
     return pd.DataFrame(rows).sort_values("loss", ignore_index=True)
 
 
-def _fit_all(groups: Groups, law: str | None) -> tuple[dict[str, Fit], list[str]]:
-    """One law for all, since a variant at its best size would have the advantage of one as it was run."""
-    if law is None:
-        has_grids = all(len(runs) > 5 and not why_no_split(runs) for runs in groups.values())
-        law = "additive" if has_grids else "saturating-flops"
+def _richest_law(groups: Groups, baseline: str) -> tuple[dict[str, Fit], list[str]]:
+    """The first whose exponents the runs determine, for the baseline and half the variants.
+
+    It is one law for all, since a variant at its best size would have the advantage of one as it was run.
+    """
+    has_grids = all(len(runs) > 5 and not why_no_split(runs) for runs in groups.values())
+    *richer, plainest = LAWS if has_grids else LAWS[1:]
+
+    def noted(remarks: list[str], passed_over: Sequence[str]) -> list[str]:
+        note = f"This law stands in for those that the runs do not determine: {listing(passed_over)}."
+        return [note, *remarks] if passed_over else remarks
+
+    for number, law in enumerate(richer):
+        fits, remarks = _fit_all(groups, law)
+        sure = [name for name, each in fits.items() if not any(map(each.is_vague, EXPONENTS & {*each.draws}))]
+        if baseline in sure and 2 * len(sure) >= len(groups):
+            return fits, noted(remarks, richer[:number])
+    fits, remarks = _fit_all(groups, plainest)
+    return fits, noted(remarks, richer)
+
+
+def _fit_all(groups: Groups, law: str) -> tuple[dict[str, Fit], list[str]]:
     fits, remarks = {}, []
     if find_law(law).inputs == ("flops",):
         groups, remarks = _at_shared_ratios(groups)
@@ -222,6 +243,6 @@ def _cells(fitted: Fit) -> dict[str, str]:
 
     def cell(name: str, value: float) -> str:
         interval = format_range(*fitted.intervals[name], "{:.2g}".format)
-        return f"{value:.3g}" + f" ({interval})" * (name in ("alpha", "beta"))
+        return f"{value:.3g}" + f" ({interval})" * (name in EXPONENTS)
 
     return {name: cell(name, value) for name, value in fitted.coefficients.items()}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis.advice.allocation import best_splits
 from analysis.arrays import Array
-from analysis.fitting.resampling import Resampling
+from analysis.fitting.resampling import LEVEL, Resampling
 from analysis.fitting.result import Fit
 
 LARGEST_MULTIPLIER = 1e4
@@ -46,6 +46,9 @@ def multipliers(baseline: Fit, variant: Fit, budgets: Array) -> pd.DataFrame:
     ratios = np.exp(log_needed) / budgets
     low, high = _coarser(baseline, variant).interval(ratios, logarithmic=True)
 
+    # Beyond the grid a multiplier is 0 or infinite and has no interval, but the resamples may agree on that.
+    out_of_reach = np.isinf(log_needed[0]) & ((ratios == ratios[0]).mean(axis=0) >= LEVEL)
+
     def outside(fit: Fit, flops: Array) -> Array:
         return (flops > 2 * fit.runs["flops"].max()) | (flops < fit.runs["flops"].min() / 2)
 
@@ -53,13 +56,15 @@ def multipliers(baseline: Fit, variant: Fit, budgets: Array) -> pd.DataFrame:
         {"flops": budgets, "loss": loss[:, 0], "multiplier": ratios[0], "low": low, "high": high}
     ).assign(
         extrapolated=outside(variant, budgets) | outside(baseline, budgets * ratios[0]),
-        determined=high < WIDEST_INTERVAL * low,
+        determined=(high < WIDEST_INTERVAL * low) | out_of_reach,
     )
 
 
 def crossovers(fits: dict[str, Fit], pairs: list[tuple[str, str]], flops: Array) -> list[Crossover]:
     """Within the range of `flops`. The interval holds the budgets at which neither variant surely leads."""
-    frontiers, found = {name: frontier(fit, flops) for name, fit in fits.items()}, []
+    best = {name: frontier(fit.without_resamples(), flops) for name, fit in fits.items()}
+    pairs = [(one, other) for one, other in pairs if 0 < np.mean(best[one] < best[other]) < 1]
+    frontiers, found = {name: frontier(fits[name], flops) for name in set().union(*pairs)}, []
     for one, other in pairs:
         gaps = np.log(np.divide(*_paired(frontiers[one], frontiers[other])))
         low, high = _coarser(fits[one], fits[other]).interval(gaps.T)

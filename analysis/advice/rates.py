@@ -78,7 +78,8 @@ def rate_checks(table: Table) -> RateChecks:
 
 
 def _check(variant: str, runs: pd.DataFrame) -> RateCheck:
-    losses = runs.loss.fillna(np.inf).groupby(runs.rate_multiple).mean().to_dict()
+    means = runs.loss.fillna(np.inf).groupby(runs.rate_multiple).mean()
+    losses: dict[float, float] = dict(zip(means.index, means, strict=True))
     best = min(losses, key=losses.__getitem__)
     if not losses[best] * (1 + NEAR_BEST) < losses[1]:
         best = 1.0

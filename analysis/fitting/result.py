@@ -84,7 +84,7 @@ class Fit(Summarised):
         found, lines = self.diagnostics, []
         for why in set(found.undetermined.values()):
             lines.append(f"Undetermined: {listing(found.undetermined)}; {why}. Add runs, or use --pin.")
-        if vague := [name for name in self.draws if self._is_vague(name)]:
+        if vague := [name for name in self.draws if self.is_vague(name)]:
             lines.append(
                 f"Poorly determined: {listing(vague)}. Add larger or more varied runs, or use --pin."
             )
@@ -118,7 +118,7 @@ class Fit(Summarised):
             f"{name} {value:.4g}" for name, value in coefficients.items() if name not in self.pinned
         )
 
-    def _is_vague(self, name: str) -> bool:
+    def is_vague(self, name: str) -> bool:
         (low, high), kind = self.intervals[name], self.law.coefficients[name]
         if name in self.pinned:
             return False

@@ -45,11 +45,13 @@ def plot_variants(
             label=found.label(name),
             **look,
         )
+        # More FLOPs than its best run's have bought nothing.
+        ax.hlines(best.loss.min(), best.flops.max(), runs["flops"].max(), look["color"], line, linewidth=0.8)
     # The majority label is so far above the rest that it would squeeze them into one line.
     levels = {name: level for name, level in found.references.items() if name != BASELINES["majority"]}
     for (name, level), line in zip(
         (levels | dict(reference or {})).items(), cycle([":", "-."]), strict=False
     ):
         ax.axhline(level, color=MUTED, linestyle=line, linewidth=1.3, label=name)
-    add_legend(ax, above=len(found.groups) > 3)
+    add_legend(ax, above=True)
     return ax

@@ -18,7 +18,7 @@ from analysis.tables.selection import MEANING, PER_BYTE, PROBE, SCORES, incompar
 
 type Groups = dict[str, Runs]
 
-BASELINES = {"floor": "Context-free floor", "majority": "Majority label"}
+BASELINES = {"floor": "Best context-free floor", "majority": "Majority label"}
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ def read_yardsticks(
     if not found:
         advice = " Two of them need bits per byte or probes: see docs/comparing.md." * (not own_texts)
         raise AnalysisError(obstacle + advice if obstacle else f"Fewer than two variants have {header}.")
-    if name is not None and not (named := [each for each in found if each.name == name]):
+    if not (named := [each for each in found if name in (None, each.name)]):
         names = listing(dict.fromkeys(each.name for each in found))
         raise AnalysisError(
             f"{name!r} is no yardstick of these variants. They have {names}. {obstacle}".strip()
         )
-    first, *rest = found if name is None else named
+    first, *rest = named
     return [replace(first, remarks=[obstacle, *first.remarks]) if obstacle else first, *rest]
 
 

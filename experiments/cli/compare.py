@@ -10,7 +10,7 @@ from experiments.cli.table_options import print_answer, table_options
 @table_options
 @click.option("--baseline", metavar="NAME", help="By default the variant named base, or else the first.")
 @click.option("--flops", multiple=True, metavar="COUNT", help="Budgets at which to compare.")
-@click.option("--law", help="By default additive, or saturating-flops for a ladder along one line.")
+@click.option("--law", help="By default the first of additive, saturating-flops and power-flops that holds.")
 @click.option(
     "--yardstick",
     metavar="NAME",

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from more_itertools import constrained_batches
 
 from scaling.model.kernels import Kernels
+from scaling.model.language_model import Arrays
 from scaling.model.network import Tokens
 from scaling.probes.alignment import Encoded
 from scaling.probes.head import Features
@@ -33,9 +34,9 @@ class Both[T](NamedTuple):
 class Reader:
     """Runs one trained network over texts of any length, on one device."""
 
-    def __init__(self, recipe: Recipe, weights: Weights) -> None:
+    def __init__(self, recipe: Recipe, weights: Arrays) -> None:
         self._context, self._weights = recipe.model.context, jax.device_put(weights)
-        self._read = _compiled(compiled_part(recipe))
+        self._read = _compiled(compiled_part(recipe))  # pyright: ignore[reportArgumentType]
 
     def features(self, examples: list[Encoded], with_document: bool) -> Both[Features]:
         found: Both[list[Features]] = Both([], [])

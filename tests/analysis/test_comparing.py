@@ -115,7 +115,24 @@ def test_noise_is_no_crossover_and_a_flat_law_no_multiplier():
     twins = compare(pd.concat([line(f"seed {seed}", noise=0.003, seed=seed) for seed in range(4)]))
     assert twins.contests[0].crossovers and "These runs determine no crossover" in str(twins)
     flat = compare(pd.concat([line(f"v{seed}", lambda flops: 2.0, 0.01, seed) for seed in range(2)]))
-    assert not flat.multipliers.determined.any()
+    assert not flat.multipliers.determined.any() and "out of reach" not in str(flat)
+    below_its_floor = compare(
+        pd.concat([line("base"), line("far", lambda flops: 40 / flops**0.1)]), flops=1e19
+    )
+    assert "out of reach" in str(below_its_floor)
+
+
+def test_a_law_that_the_runs_do_not_determine_gives_way_to_a_plainer_one():
+    def table(noise):
+        gains = {"base": 1, "better": 4}
+        laws = {name: lambda flops, gain=gain: 3 / (gain * flops) ** 0.02 for name, gain in gains.items()}
+        return pd.concat([line(name, laws[name], noise, seed) for seed, name in enumerate(laws)])
+
+    comparison = compare(table(0.01))
+    assert comparison.fits["base"].law.name == "power-flops" and "stands in" in comparison.notes[0]
+    assert (comparison.multipliers.low < 4).all() and (comparison.multipliers.high > 4).all()
+    assert comparison.multipliers.determined.all()
+    assert compare(table(0.01), law="saturating-flops").fits["base"].law.name == "saturating-flops"
 
 
 def test_too_few_runs_for_a_law_are_still_ranked():
@@ -140,7 +157,7 @@ def test_the_figure_holds_one_yardstick_and_its_reference(families):
 def test_the_report_has_a_section_for_each_yardstick(families, tmp_path):
     page = unescape(write_report(families, tmp_path / "report.html").read_text())
     assert re.findall("<h2>Variants by (.*)</h2>", page) == ["bits per byte", "log loss of the probe tags"]
-    assert "Context-free floor: 1.5000" in page
+    assert "Best context-free floor: 1.5000" in page
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,8 @@ def test_figures_draw_on_the_axes_given_or_make_their_own(study):
         "plot_backtest": forecast,
         "plot_variants": pd.concat([fitted.runs.frame.assign(variant=name) for name in "ab"]),
     }
-    for name in [
-        name for name in plots.__all__ if getattr(plots, name).__module__ != plots.sampling.__name__
-    ]:
+    tested_elsewhere = (plots.sampling.__name__, plots.positions.__name__)
+    for name in [name for name in plots.__all__ if getattr(plots, name).__module__ not in tested_elsewhere]:
         ax = pyplot.subplots()[1]
         assert getattr(plots, name)(sources[name], ax) is ax
         assert getattr(plots, name)(sources[name]).has_data()
