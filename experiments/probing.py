@@ -23,6 +23,7 @@ from scaling.probes.records import read_examples
 from scaling.probes.scores import PROBE_VERSION, probe_scores
 from scaling.probes.task import ProbeTask
 from scaling.train.finished import FinishedRun
+from scaling.train.trainer import is_out_of_memory
 
 type Scores = dict[Job, dict[str, float]]
 
@@ -36,9 +37,6 @@ class Probing:
     def __init__(self, study: Study, rehearsal: bool, say: Say) -> None:
         self._say = say
         self._tasks: dict[str, ProbeTask] = {}
-        if study.probes and jax.process_count() > 1:
-            say("Probes take one host. When this sweep has ended, run it again on one, and it will add them.")
-            return
         corpora = (variant.settings.corpus for variant in study.variants)
         share = min((own.held_out for own in corpora if own.source == PYTHON_SOURCE), default=UNTRAINED_SHARE)
         files = cache(held_out_files)
@@ -57,7 +55,11 @@ class Probing:
         return {job: self._columns(job) for job in jobs}
 
     def complete(self, jobs: list[Job], worker: Worker) -> Scores:
-        if self._tasks:
+        if self._tasks and jax.process_count() > 1:
+            self._say(
+                "Probes take one host. Run this sweep again on one, and it will add those that are missing."
+            )
+        elif self._tasks:
             worker.alone("probes", lambda: self._probe(jobs))
         return self.scores(jobs)
 
@@ -78,17 +80,23 @@ class Probing:
         def encoded(task: ProbeTask, store: TokenStore) -> list[Encoded]:
             return encode_examples(task.examples, store.tokenizer)
 
-        for job in sorted(done, key=_shared_work):
+        def probe(job: Job) -> None:
             recipe = job.point.run.recipe
-            try:
-                reader = Reader(recipe, FinishedRun(job.folder).read_weights())
-            except UserError as error:
-                self._say(f"{job.point} is not probed. {error}")
-                continue
+            reader = Reader(recipe, FinishedRun(job.folder).read_weights())
             for task in self._lacks(job):
                 examples = encoded(task, job.store)
                 windowed = sum(len(each.tokens) > recipe.model.context for each in examples) / len(examples)
                 write_record(_path(job, task), probe_scores(reader, task, examples) | {"windowed": windowed})
+
+        for job in sorted(done, key=_shared_work):
+            try:
+                probe(job)
+            except (UserError, ValueError, jax.errors.JaxRuntimeError) as error:  # the report is still due
+                if not isinstance(error, UserError) and not is_out_of_memory(error):
+                    raise
+                reason = error if isinstance(error, UserError) else "It does not fit on one device."
+                self._say(f"{job.point} is not probed. {reason}")
+                continue
             scores = self._columns(job)
             losses = ", ".join(f"{name} {scores[f'probe_{name}_loss']:.4f}" for name in self._tasks)
             self._say(f"Probed {job.point}: {losses}")

@@ -112,6 +112,8 @@ def _yardstick(groups: Groups, header: str) -> Yardstick:
     remarks = [f"Left out, for lack of {what}: {listing(lacking)}."] if lacking else []
     if bounds := [v for v, runs in kept.items() if name == "bits_per_byte" and "bound" in runs["likelihood"]]:
         remarks.append(f"An upper bound stands in for {listing(bounds)}, which may be better than shown.")
+    if probe:
+        remarks.append("No interval here covers the luck of the probe's test examples, which all runs share.")
     references = _references(kept, header) if probe else {}
     return Yardstick(name, title, kept, tuple(groups), remarks, tuple(bounds), references)
 
