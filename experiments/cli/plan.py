@@ -20,7 +20,7 @@ def plan(
 ) -> None:
     """Show the runs of a study, where and when they train, and their FLOPs, memory, disk and cost.
 
-    STUDY is a YAML file or a bundled name: demo, isoflop, ladder-10m-1b or tune.
+    STUDY is a YAML file or a bundled name, such as demo or ladder-10m-1b.
     """
     from experiments.planning import plan
 

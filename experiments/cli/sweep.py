@@ -29,8 +29,8 @@ def sweep(
 ) -> None:
     """Train a study, and write runs.csv and report.html. Run it again to resume or to grow it.
 
-    STUDY is a YAML file or a bundled name: demo, isoflop, ladder-10m-1b, reasoning or tune. The exit
-    status is 3 if a run diverged, unless it only tried another rate, or if a check could not be forecast.
+    STUDY is a YAML file or a bundled name, such as demo or objectives. The exit status is 3 if a run
+    diverged, unless it only tried another rate, or if a check could not be forecast.
     """
     part = int(part) if part and part.isdecimal() else part
     with resumable():
