@@ -38,7 +38,8 @@ def brute_force(table, k, abstaining=None):
         return winners.count("a") / max(len(winners), 1)
 
     def outcomes(subset):
-        best = [row.correct for row in subset if row.score == max(other.score for other in subset)]
+        ranked = [row for row in subset if row.answer != abstaining] or subset
+        best = [row.correct for row in ranked if row.score == max(other.score for other in ranked)]
         weighted = vote(subset, lambda row: round(10 * row.score))
         return (
             any(row.correct for row in subset),

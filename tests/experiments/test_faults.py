@@ -39,6 +39,7 @@ def test_kills_change_no_bit(tmp_path):
     assert [trial.identical for trial in kill_series(3, tmp_path)] == [True] * 3
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_a_folder_and_train_no_run_twice(tiny, start, tmp_path):
     study = tiny | {"seeds": [0, 1, 2, 3], "tokens": [1280, 38_400]}
     (tmp_path / "study.yaml").write_text(json.dumps(study))

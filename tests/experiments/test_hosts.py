@@ -44,6 +44,7 @@ def test_two_hosts_give_the_losses_of_one_device(start_hosts, undisturbed, tmp_p
     assert_same_runs(tmp_path, undisturbed)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_stops_both_and_one_device_resumes(
     start_hosts, until_midway, scaling, lasting, undisturbed, tmp_path
 ):

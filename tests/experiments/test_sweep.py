@@ -92,7 +92,7 @@ def test_a_folder_keeps_its_defaults_and_shapes(tiny, finished, moved, monkeypat
         return current_defaults("bfloat16") | {"rules": {"rate_factor": 9.0}}
 
     monkeypatch.setattr("experiments.sweeping.current_defaults", newer_defaults)
-    monkeypatch.setattr("scaling.model.dial.FFN_RATIO", 4)
+    monkeypatch.setattr("scaling.model.blocks.base.Block.usual_ffn", staticmethod(lambda config: 4))
     pd.testing.assert_frame_equal(sweep(tiny, moved), finished[1])
 
 
@@ -179,6 +179,7 @@ def test_a_project_moves_with_or_without_its_text(tiny, corpus_file, tmp_path):
     pd.testing.assert_frame_equal(sweep(project / "study.yaml", project / "out"), table)
 
 
+@pytest.mark.slow
 def test_each_variant_forecasts_a_shared_check_from_its_own_grid(tiny, tmp_path):
     study = tiny | {
         "sizes": [{"model": {"width": width}} for width in (8, 16, 24)],

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from scaling.data.sentencepiece_codec import SentencePieceCodec
-from scaling.data.tokenizer import symbol_tokenizer
+from scaling.data.run_codec import RunCodec
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scipy.special import expit
 
 from scaling.errors import UserError
@@ -34,7 +34,7 @@ def network():
 @pytest.fixture(scope="module")
 def verifier(network):
     weights = {"/".join(path): np.asarray(w[...]) for path, w in nnx.to_flat_state(nnx.state(network))}
-    codec, task = SentencePieceCodec(TOKENIZER), TASK.model_dump(mode="json")
+    codec, task = RunCodec(TOKENIZER), TASK.model_dump(mode="json")
     return Verifier(LanguageModel("judge", "", CONFIG, codec, lambda: weights, task=task), TASK)
 
 

@@ -25,7 +25,7 @@ def store(tmp_path_factory):
 def read_back(store, batch):
     """Each row's question and reply."""
     texts = []
-    for tokens, scored, _ in zip(*batch, strict=True):
+    for tokens, scored in zip(batch.tokens, batch.scored, strict=True):
         reply = tokens[1:][scored]
         assert tokens[0] == reply[-1] == store.manifest.end_of_text not in reply[:-1]
         texts.append((store.tokenizer.decode(tokens[1 : scored.argmax() + 1]), store.tokenizer.decode(reply)))

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
-from scaling.data.tokenizer import symbol_tokenizer
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 
 from scaling.errors import UserError
 from scaling.tasks import AnyTask
