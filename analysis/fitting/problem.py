@@ -83,5 +83,6 @@ class Problem:
     def _arguments(self, points: PointPerFit) -> dict[str, Array]:
         return {**self.inputs, **{name: c[:, None] for name, c in self.coefficients(points).items()}}
 
+    @np.errstate(invalid="ignore")  # a law that dips below zero has no residual there
     def _compare(self, value: RowsPerFit) -> RowsPerFit:
         return np.log(value / self.observed) if self.objective.logarithmic else value - self.observed

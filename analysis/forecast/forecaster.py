@@ -24,6 +24,7 @@ from analysis.tables.grid import (
 )
 from analysis.tables.runs import Runs
 
+WIDEST = 20  # in log loss; such an interval says nothing, and soon overflows
 LEVEL = 0.9
 
 
@@ -71,6 +72,11 @@ class Forecaster:
             self.blend.law(params, worth) - self.blend.law(params, tokens),
         ]
         half_width = np.linalg.norm(parts, axis=0)
+        if not (half_width < WIDEST).all():
+            raise AnalysisError(
+                "No law follows these losses well enough to forecast so far. A loss that collapses, as on a "
+                "task that is being solved, has none."
+            )
         loss, low, high = np.exp([mean, mean - half_width, mean + half_width])
         scale = {"params": params, "tokens": tokens, "flops": flops}
         if np.isfinite(unique).any():
