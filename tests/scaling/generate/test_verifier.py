@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from scaling.data.run_codec import RunCodec
-from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scipy.special import expit
 
+from scaling.data.run_codec import RunCodec
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scaling.errors import UserError
 from scaling.generate.verifier import ROWS, Verifier
 from scaling.model.config import ModelConfig

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
-from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 
+from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scaling.errors import UserError
 from scaling.tasks import AnyTask
 from scaling.tasks.addition import Addition
