@@ -108,7 +108,7 @@ def test_symbols_spell_every_problem_within_the_stated_context(task, form):
     tokenizer, lengths = symbol_tokenizer(task.symbols()), []
     for problem in task.problems(200):
         reply = task.reply(problem)
-        tokenizer.require_lossless([problem.question, reply])
+        assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in (problem.question, reply))
         lengths.append(1 + len(tokenizer.encode(problem.question)) + len(tokenizer.encode(reply)))
         assert task.check(problem, reply) == (problem.answer, True, form == "chain" or None)
         assert not task.states_answer(problem, reply.removesuffix(task.answer_cue + problem.answer))
