@@ -20,11 +20,7 @@ def plan(
 ) -> None:
     """Show the runs of a study, where and when they train, and their FLOPs, memory, disk and cost.
 
-    <<<<<<< HEAD
-        STUDY is a YAML file or the name of a bundled one, such as demo. docs/studies.md lists those.
-    =======
-        STUDY is a YAML file or a bundled name, such as demo or ladder-10m-1b.
-    >>>>>>> families
+    STUDY is a YAML file or the name of a bundled one, such as demo. docs/studies.md lists those.
     """
     from experiments.planning import plan
 

@@ -3,11 +3,14 @@ import os
 import random
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from itertools import combinations
 
 import pytest
 
-from experiments import plan, sweep
+from experiments import plan, status, sweep
+from scaling.errors import UserError
 
 
 def test_the_ladder_keeps_eight_devices_busy(scaling):
@@ -40,13 +43,24 @@ def test_no_device_has_two_trunks_at_once(seed):
     assert all(run["batch_tokens"] // 2048 % run["devices"] == 0 for run in planned.runs)
 
 
-def test_trunks_train_side_by_side_and_give_the_same_bits(tiny, tmp_path):
-    study = tiny | {"execution": {}, "seeds": [0, 1, 2, 3], "tokens": [1280, 256_000]}
+def test_trunks_train_side_by_side(tiny, start, tmp_path):
+    """None of them can end, so whether they overlap does not hang on which is compiled first."""
+    study = tiny | {"execution": {}, "seeds": [0, 1], "tokens": "1B", "optimizer.learning_rate": 0.001}
+    (file := tmp_path / "study.yaml").write_text(json.dumps(study))
+    process, running = start("sweep", file, "--out", tmp_path / "out", devices=2), 0
+    deadline = time.monotonic() + 300
+    while running < 2 and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+        with suppress(UserError):
+            running = status(tmp_path / "out").running
+    process.kill()
+    assert running == 2, process.communicate()[1]
+
+
+def test_trunks_give_the_same_bits_on_any_device(tiny, tmp_path):
+    study = tiny | {"execution": {}, "seeds": [0, 1, 2, 3]}
     table = sweep(study, tmp_path / "four")
     assert set(table["devices"]) == {1}
-    runs = [tmp_path / "four" / "runs" / name for name in table["run"]]
-    begun, ended = ([(run / name).stat().st_mtime for run in runs] for name in ("config.json", "result.json"))
-    assert sorted(begun[::2])[1] < min(ended[1::2])
     alone = sweep(study, tmp_path / "one", {"seeds": [3], "execution": tiny["execution"]})
     assert list(alone["loss"]) == list(table["loss"][-2:])
 
