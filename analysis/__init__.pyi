@@ -20,5 +20,6 @@ from .sampling.joint import fit_joint as fit_joint
 from .sampling.procedure import curves as curves
 from .sampling.reader import read_samples as read_samples
 from .sampling.result import Curves as Curves
+from .stages.findings import later_stages as later_stages
 from .tables.reader import read_groups as read_groups
 from .tables.reader import read_runs as read_runs

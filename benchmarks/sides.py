@@ -10,8 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from experiments.grid import Point, build_grid
+from experiments.grid import build_grid
 from experiments.launchers.command import ENTRY
+from experiments.points import Point
 from experiments.reading import read_study
 from experiments.study import current_defaults
 from scaling.train.run import Run

@@ -1,9 +1,11 @@
 """All that is written or said about a study as its runs go. Only the leader keeps the books."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import jax
@@ -22,7 +24,7 @@ from experiments.workers import Worker
 from scaling.train.folder import Result
 from scaling.train.history import History
 from scaling.train.hosts import is_leader
-from scaling.train.loop import Watcher
+from scaling.train.watcher import Watcher
 
 
 class Books:
@@ -39,6 +41,7 @@ class Books:
         self._forecasts = Forecasts(jobs)
         self.table = RunsTable(jobs, self._forecasts, folder, rehearsal, study.hardware)
         self._closer = ThreadPoolExecutor()  # a tracker takes seconds to close
+        self.say_once = cache(progress.say)
 
     def __enter__(self) -> Self:
         return self
@@ -100,10 +103,11 @@ class Books:
         row, ended = self.table.row(job), f"[{self.table.ended()}/{len(self.table)}] {job.point}"
         if row["status"] == "diverged":
             return self.progress.say(f"{ended} diverged: {row['reason']}")
-        pace = f"{format_count(row['tokens_per_second'])} tokens/s, {row['attention']} attention"
-        self.progress.say(
-            f"{ended}: loss {row['loss']:.4f} ({pace}; {clock(self.progress.seconds_left)} left)"
-        )
+        speed = f"{format_count(row['tokens_per_second'])} tokens/s, " if "tokens_per_second" in row else ""
+        pace = f"{speed}{row['attention']} attention; {clock(self.progress.seconds_left)} left"
+        epochs = row["tokens"] / (row["unique_tokens"] or math.inf)
+        repeats = f", after {epochs:.1f} epochs" if job.point.cast and epochs > 1 else ""
+        self.progress.say(f"{ended}: loss {row['loss']:.4f}{repeats} ({pace})")
 
 
 @dataclass
@@ -116,6 +120,9 @@ class _RunWatcher(Watcher):
 
     def say(self, message: str) -> None:
         self.books.progress.say(f"{self.label}: {message}")
+
+    def note(self, message: str) -> None:
+        self.books.say_once(message)
 
     def step(self, history: History) -> None:
         self.books.worker.confirm()

@@ -7,8 +7,8 @@ import pandas as pd
 from etils import epath
 
 import analysis
-from experiments.grid import describe
 from experiments.jobs import Job
+from experiments.points import describe
 from scaling.config import digest
 from scaling.errors import UserError
 from scaling.files import names_in, read_record, write_record

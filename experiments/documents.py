@@ -2,18 +2,23 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from experiments.stage_settings import ROLES
 from scaling.config import nearest
-from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, TRAINING_KEYS
+from scaling.data.config import TFDS_PREFIX, TRAINING_KEYS
+from scaling.data.examples.config import BUILT_IN_PREFIX
 from scaling.data.tokenizers import KINDS
 from scaling.errors import UserError
 from scaling.model.presets import PRESETS
+from scaling.tasks import TASKS
 
+SELECTIONS = ("parent", *ROLES)
+NAMED = ("variants", "stages")  # sections whose keys are the user's words, not ours
 SHORT_FORMS = {
     "corpus": "source",
     "tokenizer": "kind",
@@ -22,10 +27,15 @@ SHORT_FORMS = {
     "optimizer": "name",
     "objective": "name",
     "hardware": "name",
+    "examples": "source",
+    "lora": "rank",
+    "quantize": "bits",
+    **dict.fromkeys(SELECTIONS, "of"),
 }
 ALTERNATIVES = [{"tokens", "tokens_per_param", "flops"}, {"size", "sizes"}, {"path", "vocab_size"}]
 PATHS = [("corpus", "source"), ("corpus", "data_dir"), ("tokenizer", "path")]
-PATH_KEYS = {"corpus", *map(".".join, PATHS)}
+PATHS += [("examples", "source"), ("examples", "held_out_source")]
+PATH_KEYS = {"corpus", "examples", *map(".".join, PATHS)}
 MAX_NESTING = 8
 
 type Document = dict[str, Any]
@@ -44,7 +54,7 @@ def parse_override(override: str) -> Document:
     key, equals, text = map(str.strip, override.partition("="))
     if not equals:
         raise UserError(f"An override looks like key=value, and '{override}' does not.")
-    is_path = key.endswith(tuple(PATH_KEYS)) and not key.startswith("vary.") and not text.startswith("{")
+    is_path = key.endswith(tuple(PATH_KEYS)) and "vary." not in key and not text.startswith("{")
     return {key: text if is_path else parse_yaml(text)}  # YAML would misread *.txt
 
 
@@ -60,12 +70,12 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
             merged = {key: value for key, value in merged.items() if key not in keys}
     for dotted, value in over.items():
         key, _, rest = str(dotted).partition(".")
-        if key == "variants" and rest:
+        if key in NAMED and rest:
             name, _, setting = rest.partition(".")
             value = {name: {setting: value} if setting else value}
-        elif rest or (key in SHORT_FORMS and isinstance(value, str)):
+        elif rest or _is_short_form(key, value):
             value = {rest or SHORT_FORMS[key]: value}
-        if key == "variants" and isinstance(value, dict):  # these keys are the user's words, not ours
+        if key in NAMED and isinstance(value, dict):
             known = merged[key] if isinstance(merged.get(key), dict) else {}
             own = {str(name): _overlay(known.get(str(name)), own, depth) for name, own in value.items()}
             merged[key] = known | own
@@ -74,6 +84,14 @@ def merge(base: Document, over: Mapping[str, Any], depth: int = 0) -> Document:
         else:
             merged[key] = _overlay(merged.get(key), value, depth)
     return merged
+
+
+def _is_short_form(key: str, value: Any) -> bool:
+    if key in SELECTIONS:
+        return isinstance(value, str | os.PathLike | list)
+    if key in ("lora", "quantize"):
+        return value is not None and not isinstance(value, dict)
+    return key in SHORT_FORMS and isinstance(value, str | os.PathLike)
 
 
 def _yielding_tokenizer(base: Document, over: Mapping[str, Any]) -> Document:
@@ -109,8 +127,14 @@ def _overlay(base: Any, over: Any, depth: int) -> Any:
     return base if over is None and isinstance(base, dict) else over  # a heading with nothing under it
 
 
-def anchored(document: Document, folder: Path) -> Document:
-    """With relative paths taken from `folder`."""
+def anchored(document: Document, folder: Path, names: Collection[str] = ()) -> Document:
+    """With relative paths taken from `folder`. `names` are of variants and stages, and so are no paths."""
+    named = {key: document[key] for key in NAMED if isinstance(document.get(key), dict)}
+    names = names or {"base", *(name for section in named.values() for name in section)}
+    for role in SELECTIONS:
+        if isinstance(own := document.get(role), dict) and own.get("of"):
+            models = own["of"] if isinstance(own["of"], list) else [own["of"]]
+            document = document | {role: own | {"of": [_model(str(one), folder, names) for one in models]}}
     for section, key in PATHS:
         path = document[section].get(key) if isinstance(document.get(section), dict) else None
         if isinstance(path, str | os.PathLike) and path:
@@ -127,14 +151,19 @@ def anchored(document: Document, folder: Path) -> Document:
             paths = axes[key] if isinstance(axes[key], list) else [axes[key]]
             axes = axes | {key: [_absolute(str(path), folder) for path in paths]}
         document = document | {"vary": axes}
-    if isinstance(variants := document.get("variants"), dict):
-        own = {name: anchored(own, folder) for name, own in variants.items() if isinstance(own, dict)}
-        document = document | {"variants": variants | own}
+    for key, section in named.items():
+        own = {name: anchored(own, folder, names) for name, own in section.items() if isinstance(own, dict)}
+        document = document | {key: section | own}
     return document
 
 
+def _model(name: str, folder: Path, names: Collection[str]) -> str:
+    path = folder / os.path.expanduser(name)
+    return os.path.normpath(path) if name not in names and os.path.isdir(path) else name
+
+
 def _absolute(path: str, folder: Path) -> str:
-    if path.startswith((TFDS_PREFIX, PYTHON_SOURCE)):
+    if path.startswith((TFDS_PREFIX, BUILT_IN_PREFIX)) or path in TASKS:
         return path
     if "://" in path:
         raise UserError(f"Data must be on a mounted disk, and {path} is not.")

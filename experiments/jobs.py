@@ -3,9 +3,11 @@ from functools import cached_property
 
 from etils import epath
 
-from experiments.grid import Point
-from scaling.data.store import TokenStore
+from experiments.models import run_model
+from experiments.points import Point
+from scaling.model.language_model import LanguageModel
 from scaling.train.folder import RunFolder
+from scaling.train.run import Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,7 +15,7 @@ class Job:
     """A point of the grid once its data exists, and with that its name and its folder."""
 
     point: Point
-    store: TokenStore
+    store: Store
     root: epath.Path
 
     @cached_property
@@ -21,6 +23,19 @@ class Job:
         return RunFolder(self.root, self.point.run.name(self.store))
 
     @property
-    def tokens_per_epoch(self) -> int:
+    def tokens_per_epoch(self) -> int | None:
+        """A later stage knows it only once it has begun."""
         recipe = self.point.run.recipe
-        return recipe.objective.tokens_per_epoch(recipe.model, self.store)
+        return None if self.point.cast else recipe.objective.tokens_per_epoch(recipe.model, self.store)
+
+    def unmet(self) -> str | None:
+        """The role of a model that it builds on and that is not there, if any."""
+        inside = ((role, origin) for role, origin in self.point.cast if origin.point)
+        results = ((role, RunFolder(self.root, origin.name).result()) for role, origin in inside)
+        return next((role for role, result in results if not result or result.status != "done"), None)
+
+    def cast(self) -> dict[str, LanguageModel]:
+        return {
+            role: origin.model or run_model(RunFolder(self.root, origin.name), origin.facts["variant"])
+            for role, origin in self.point.cast
+        }

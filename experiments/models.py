@@ -11,7 +11,6 @@ from etils import epath
 
 from analysis.counts import format_count
 from experiments.folder import StudyFolder
-from scaling.data.run_codec import RunCodec
 from scaling.errors import UserError
 from scaling.files import in_bucket, locate
 from scaling.model.huggingface_files import CONFIG, HUB_NAME
@@ -48,8 +47,8 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
     return LanguageModel(
         name=size if variant == "base" else f"{variant} {size}",
         identity=run.identity,
-        config=recipe.model,
-        codec=RunCodec(run.tokenizer),
+        config=recipe.model.released,
+        codec=run.codec,
         read_weights=run.read_weights,
         training={
             "run": folder.name,
@@ -57,7 +56,10 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
             "seed": recipe.seed,
             "objective": recipe.objective.name,
             "train_tokens": result.tokens,
-            "train_flops": result.flops,
+            "train_flops": run.flops,
+            "recipe": recipe,
+            "cast": run.sources,
+            "store": str(run.store),
         },
         task=run.task,
     )
@@ -88,9 +90,14 @@ def _done_runs(study: StudyFolder) -> list[tuple[str, str]]:
     text = study.runs_table.read_bytes().decode() if study.runs_table.exists() else ""
     try:
         rows = csv.DictReader(io.StringIO(text))
-        return [(row["run"], row["variant"]) for row in rows if row["status"] == "done"]
+        return [(row["run"], row["variant"]) for row in rows if row["status"] == "done" and _is_model(row)]
     except KeyError as error:
         raise UserError(f"{study.runs_table} lacks the column {error}. A sweep writes it again.") from error
+
+
+def _is_model(row: dict[str, str]) -> bool:
+    """An evaluation leaves none, unless it quantizes."""
+    return row.get("steps") != "0" or bool(row.get("bits"))
 
 
 def _told_apart(models: list[LanguageModel], detail: str) -> list[LanguageModel]:

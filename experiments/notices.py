@@ -1,10 +1,12 @@
 """What a sweep tells the user before it trains."""
 
+import math
 from collections.abc import Callable
 
 from analysis.counts import format_count
 from experiments.jobs import Job
 from experiments.placement import Trunk
+from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
 from scaling.train.layout import Machine
 
@@ -14,8 +16,13 @@ type Say = Callable[[str], None]
 def review_data(jobs: list[Job], say: Say) -> None:
     for store in dict.fromkeys(job.store for job in jobs):
         own = [job for job in jobs if job.store is store]
+        if isinstance(store, ExampleStore):
+            train, held_out, unseen = store.manifest.examples.values()
+            of_tasks = f", and {unseen:,} of tasks that are held out whole" if unseen else ""
+            say(f"{own[0].point.data}: {train:,} examples to train on, {held_out:,} to score on{of_tasks}.")
+            continue
         source, tokens = own[0].point.data, format_count(store.manifest.train_tokens)
-        if not all(job.tokens_per_epoch for job in own):
+        if any(job.tokens_per_epoch == 0 for job in own):
             raise UserError(f"The corpus {source} is too small: its {tokens} tokens do not fill one context.")
         held_out = format_count(store.manifest.held_out_tokens)
         say(f"{source}: {tokens} tokens to train on, and {held_out} held out to score on.")
@@ -24,7 +31,9 @@ def review_data(jobs: list[Job], say: Say) -> None:
                 f"Its tokenizer loses text: {lost}. What is lost need not be predicted, "
                 "so these runs have a loss but no bits_per_byte."
             )
-        if epochs := [e for job in own if (e := job.point.run.tokens / job.tokens_per_epoch) > 1]:
+        if epochs := [
+            e for job in own if (e := job.point.run.tokens / (job.tokens_per_epoch or math.inf)) > 1
+        ]:
             say(
                 f"{len(epochs)} of {len(own)} runs repeat data, for up to {max(epochs):.2f} epochs. "
                 "Repeats are worth less than new text, which bends the law. See unique_tokens in runs.csv."

@@ -5,14 +5,19 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from more_itertools import map_reduce
 
 from analysis.counts import format_count
-from experiments.grid import Point, Role, steps_to_execute
+from experiments.grid import steps_to_execute
+from experiments.points import Point
 from scaling.errors import UserError
 from scaling.train.layout import Execution, Machine, fitting_layouts
 from scaling.train.run import Recipe
 from scaling.train.trainer import compiled_part
+
+type Phase = Literal["fit", "check", "stage"]
 
 IDLE_SHARE = 0.05  # trunks are spread over more devices until less than this is left idle
 
@@ -32,8 +37,8 @@ class Trunk:
     steps: tuple[int, ...]  # for each, those that no earlier one has taken
 
     @property
-    def role(self) -> Role:
-        return _stage(self.points[0])
+    def role(self) -> Phase:
+        return _phase(self.points[0])
 
     @property
     def flops(self) -> int:
@@ -67,16 +72,24 @@ def trunks_of(points: list[Point]) -> list[Trunk]:
     for point, steps in zip(points, steps_to_execute(points), strict=True):
         if (point.data, point.run) not in seen:
             seen.add((point.data, point.run))
-            members[_stage(point), point.data, point.run.trunk if point.branched else point.run].append(
+            members[_phase(point), point.data, point.run.trunk if point.branched else point.run].append(
                 (point, steps)
             )
     in_order = (sorted(own, key=lambda member: member[0].run.fork) for own in members.values())
     return [Trunk(*zip(*own, strict=True)) for own in in_order]
 
 
-def _stage(point: Point) -> Role:
+def _phase(point: Point) -> Phase:
     """A rate check trains with the grid, and may share a trunk with another variant's."""
-    return "check" if point.role == "check" else "fit"
+    return "stage" if point.cast else "check" if point.role == "check" else "fit"
+
+
+def waves(trunks: list[Trunk]) -> list[list[Trunk]]:
+    """Of later stages. Each builds only on those before it."""
+    later = map_reduce(
+        (trunk for trunk in trunks if trunk.role == "stage"), lambda trunk: trunk.points[0].wave
+    )
+    return [later[wave] for wave in sorted(later)]
 
 
 def place(trunks: list[Trunk], machine: Machine) -> list[Slot]:

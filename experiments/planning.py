@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from experiments.grid import Data, Point, build_grid, describe, idle_overrides, steps_to_execute
-from experiments.placement import Slot, Trunk, group_sizes, place, trunks_of
+from experiments.grid import build_grid, idle_overrides, steps_to_execute
+from experiments.placement import Slot, Trunk, group_sizes, place, trunks_of, waves
+from experiments.points import Data, Point, describe
 from experiments.reading import Overrides, StudySource, read_study
 from experiments.study import current_defaults
 from experiments.timing import Cost, Pace, assumed_pace, bytes_per_token, measured_pace
@@ -78,7 +79,7 @@ def plan(study: StudySource, overrides: Overrides = (), *, measure: bool = False
         flops=sum(trunk.flops for trunk in trunks),
         flops_independent=sum(point.run.flops for trunk in trunks for point in trunk.points),
         hours=hours,
-        idle_share=1 - busy / (hours * machine.devices),
+        idle_share=1 - busy / (hours * machine.devices) if hours else 0,
         dollars=hours * machine.devices * chip.dollars_per_hour,  # idle devices are paid for too
         checkpoint_bytes=_checkpoint_bytes(trunks, machine),
         token_bytes=token_bytes(points),
@@ -101,8 +102,8 @@ def _timeline(
 ) -> dict[Trunk, tuple[Slot, Cost, float, float]]:
     """With the hours at which each trunk starts and ends. One that does not fit is priced on all devices."""
     timeline, free_at = {}, [0.0] * machine.devices
-    for role in ("fit", "check"):
-        own = [trunk for trunk in trunks if trunk.role == role]
+    grid_and_checks = ([trunk for trunk in trunks if trunk.role == role] for role in ("fit", "check"))
+    for own in (*grid_and_checks, *waves(trunks)):
         slots = place([trunk for trunk in own if trunk not in too_large], machine)
         for slot in slots + [
             Slot(trunk, range(machine.devices), 0, 0) for trunk in own if trunk in too_large
@@ -111,7 +112,7 @@ def _timeline(
             end = start + cost.seconds(slot.trunk.steps) / 3600
             free_at[slot.devices.start : slot.devices.stop] = [end] * len(slot.devices)
             timeline[slot.trunk] = slot, cost, start, end
-        free_at = [max(free_at)] * machine.devices  # the checks wait for the whole grid
+        free_at = [max(free_at)] * machine.devices  # each of these waits for all of the one before
     return timeline
 
 
@@ -121,13 +122,15 @@ def _checkpoint_bytes(trunks: list[Trunk], machine: Machine) -> int:
     for trunk in trunks:
         recipe = trunk.points[0].run.recipe
         state = recipe.memory.state_bytes(recipe.optimizer.name)
-        kept += len(trunk.points) * (4 * recipe.counts.params_total + state * trunk.points[0].branched)
+        kept += len(trunk.points) * (
+            4 * recipe.counts.params_total * recipe.trains + state * trunk.points[0].branched
+        )
         passing.append((5 if trunk.points[0].branched else 6) * state)
     return kept + sum(sorted(passing)[-machine.devices :])
 
 
 def token_bytes(points: list[Point]) -> int | None:
-    stores = {point.data: point.run.recipe.model.vocab_size for point in points}
+    stores = {point.data: point.run.recipe.model.vocab_size for point in points if not point.data.examples}
     if not all(data.task or data.corpus.max_bytes for data in stores):
         return None
 

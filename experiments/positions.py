@@ -9,6 +9,7 @@ from etils import epath
 from experiments.folder import StudyFolder
 from experiments.jobs import Job
 from scaling.config import digest
+from scaling.data.store import TokenStore
 from scaling.files import read_record, write_atomically, write_record
 from scaling.train.positions import NGRAM_ORDER, NGRAM_TOKENS, Positions, score_ngram
 
@@ -40,7 +41,7 @@ def write_positions(jobs: list[Job], folder: StudyFolder) -> list[epath.Path]:
 
 
 def _causal(jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if job.point.run.recipe.objective.name == "causal"]
+    return [job for job in jobs if job.point.run.recipe.objective.name == "causal" and not job.point.cast]
 
 
 def _text_of(job: Job) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def _text_of(job: Job) -> dict[str, Any]:
 def _ngram(job: Job) -> dict[str, Any]:
     path = job.root / "references" / f"{digest(_text_of(job), NGRAM_ORDER, NGRAM_TOKENS)}.json"
     if not path.exists():
+        assert isinstance(job.store, TokenStore)
         write_record(path, score_ngram(job.store, job.point.run.recipe.model.context))
     return read_record(path)
 

@@ -23,6 +23,7 @@ from scaling.probes.records import read_examples
 from scaling.probes.scores import PROBE_VERSION, probe_scores
 from scaling.probes.task import ProbeTask
 from scaling.train.finished import FinishedRun
+from scaling.train.run import Store
 from scaling.train.trainer import is_out_of_memory
 
 type Scores = dict[Job, dict[str, float]]
@@ -77,7 +78,8 @@ class Probing:
             self._say(f"Probing {len(done)} runs.")
 
         @lru_cache(len(self._tasks))
-        def encoded(task: ProbeTask, store: TokenStore) -> list[Encoded]:
+        def encoded(task: ProbeTask, store: Store) -> list[Encoded]:
+            assert isinstance(store, TokenStore)
             return encode_examples(task.examples, store.tokenizer)
 
         def probe(job: Job) -> None:
@@ -102,7 +104,7 @@ class Probing:
             self._say(f"Probed {job.point}: {losses}")
 
     def _lacks(self, job: Job) -> list[ProbeTask]:
-        return [task for task in self._tasks.values() if not _path(job, task).exists()]
+        return [task for task in self._tasks.values() if not job.point.cast and not _path(job, task).exists()]
 
 
 def _account(task: ProbeTask) -> str:

@@ -4,16 +4,19 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
+from more_itertools import duplicates_everseen
 from pydantic import ValidationError
 
 from analysis.counts import parse_count
 from experiments.documents import Document, anchored, merge, parse_override, parse_yaml
-from experiments.study import Settings, Size, Study, StudyFile, Variant
-from scaling.config import Config, nearest
+from experiments.stage_settings import TUNING_DEFAULTS
+from experiments.study import Settings, Size, Stage, StageSettings, Study, StudyFile, Variant
+from scaling.config import BY_RULE, Config, nearest
+from scaling.data.config import CorpusConfig
 from scaling.errors import UserError
 
 BUNDLED = Path(__file__).parent / "studies"
@@ -28,14 +31,23 @@ type Overrides = Sequence[str] | Mapping[str, Any]
 
 def read_study(source: StudySource, overrides: Overrides = (), defaults: Document | None = None) -> Study:
     """`source` is a YAML file, a bundled name or a dict. Each override is `dotted.key=value`."""
-    defaults, written = defaults or {}, study_document(source, overrides)
+    defaults, written = dict(defaults or {}), study_document(source, overrides)
+    tuning = defaults.pop("tuning", TUNING_DEFAULTS)
     file = validate(StudyFile, merge(defaults, written), "")
     named, axes = file.variants or {}, file.vary or {}
     if math.prod(len(part) or 1 for part in (named, file.sizes, *axes.values())) > MAX_ENTRIES:
         raise UserError(f"A study may have {MAX_ENTRIES:,} sizes, counted over all its variants.")
     shared = _only(Settings, written)
-    variants = (_variant(name, defaults, shared, own) for name, own in _crossed(named, axes))
-    return Study(tuple(variants), file.hardware, file.trackers, file.probes or {})
+    has_grid = not file.stages or named or file.sizes or file.size or file.model.width != BY_RULE
+    variants = [_variant(name, defaults, shared, own) for name, own in _crossed(named, axes) if has_grid]
+    stages = [
+        stage
+        for entry, own in (file.stages or {}).items()
+        for stage in _stages(entry, own or {}, merge(defaults, shared), tuning, file.corpus)
+    ]
+    if twice := next(duplicates_everseen(one.name for one in (*variants, *stages)), None):
+        raise UserError(f"The name {twice} is both a variant's and a stage's. Rename one.")
+    return Study(tuple(variants), file.hardware, file.trackers, file.probes or {}, tuple(stages))
 
 
 def study_document(source: StudySource, overrides: Overrides = ()) -> Document:
@@ -69,9 +81,13 @@ def _read_file(source: str | os.PathLike[str]) -> Document:
     return anchored(merge({}, document), path.absolute().parent)
 
 
-def _variant(name: str, defaults: Document, shared: Document, own: Document) -> Variant:
+def _require_plain(name: str) -> None:
     if not name.strip() or name.lstrip()[0] in "=+-@" or not name.isprintable():
         raise UserError(f"Rename the variant {name!r}: a spreadsheet would not show that name as text.")
+
+
+def _variant(name: str, defaults: Document, shared: Document, own: Document) -> Variant:
+    _require_plain(name)
     place = f"variants.{name}." if own else ""
     if task := validate(Settings, reduce(merge, [defaults, shared, own]), place).task:
         # Each row is one problem, so a longer context would only add padding.
@@ -79,9 +95,39 @@ def _variant(name: str, defaults: Document, shared: Document, own: Document) -> 
         defaults = merge(defaults, {"objective": "replies", "model.context": context})
     document = reduce(merge, [defaults, shared, own])
     settings = validate(Settings, document, place)
+    fit = _sizes("sizes", settings.sizes or [{}], document, own, place)
+    return Variant(name, settings, fit, _sizes("check", settings.check, document, own, place))
+
+
+def _stages(
+    entry: str, written: Document, study: Document, tuning: Document, corpus: CorpusConfig
+) -> Iterator[Stage]:
+    """New weights train as the study's grid does. A parent's start from the defaults for tuning."""
+    place = f"stages.{entry}."
+    axes = validate(StudyFile, {"vary": written.get("vary")}, place).vary or {}
+    if math.prod(map(len, axes.values())) > MAX_ENTRIES:
+        raise UserError(f"A stage may vary {MAX_ENTRIES:,} combinations of values.")
+    for name, own in _crossed({entry: written}, axes):
+        _require_plain(name)
+        has_students = bool(own.get("sizes") or own.get("size"))
+        shared = {key: study[key] for key in ("execution", "rules", "tuned_for") if key in study}
+        if has_students or own.get("inherit") is False:
+            keys = ("optimizer", "training", "ratio_range", *["model"] * has_students)
+            shared |= {key: study[key] for key in keys if key in study}
+        else:
+            precision = {key: value for key, value in study.get("training", {}).items() if key == "precision"}
+            shared |= {"optimizer": tuning["optimizer"], "training": precision}
+        settings = validate(StageSettings, document := merge(shared, own), place)
+        students = _sizes("sizes", settings.sizes or [{}] * has_students, document, own, place)
+        yield Stage(name, entry, settings, students, "objective" in own, corpus, tuning)
+
+
+def _sizes(
+    key: str, entries: Sequence[Any], document: Document, own: Document, place: str
+) -> tuple[Size, ...]:
     sections = {key: value for key, value in _only(Size, own).items() if isinstance(value, dict)}
 
-    def size(key: str, index: int, entry: Any) -> Size:
+    def size(index: int, entry: Any) -> Size:
         entry = merge({}, entry) if isinstance(entry, dict) else {"size": entry}
         if isinstance(entry.get("model"), dict) and "width" in entry["model"]:
             entry = {"size": None} | entry  # a shape of its own, not one more way to reach the study's `size`
@@ -89,10 +135,7 @@ def _variant(name: str, defaults: Document, shared: Document, own: Document) -> 
         layers = [entry] if key in own else [entry, sections]
         return validate(Size, reduce(merge, layers, _only(Size, document)), f"{place}{key}[{index}].")
 
-    fit = tuple(size("sizes", *numbered) for numbered in enumerate(settings.sizes or [{}]))
-    return Variant(
-        name, settings, fit, tuple(size("check", *numbered) for numbered in enumerate(settings.check))
-    )
+    return tuple(starmap(size, enumerate(entries)))
 
 
 def _only(section: type[Config], document: Document) -> Document:

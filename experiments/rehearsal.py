@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
-from experiments.grid import Point
-from experiments.study import Size, Study, Variant
-from scaling.config import BY_RULE
+from experiments.points import Point
+from experiments.study import Size, Stage, Study, Variant
+from experiments.toys import toy_shape
 from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, CorpusConfig, TokenizerConfig
 from scaling.data.shard import MissingDataSet
 from scaling.data.sources import find_shards
@@ -21,6 +22,8 @@ FULL_VARIANTS = 2
 TEXT_BYTES, EVALUATION_BYTES = 2_000_000, 20_000
 PROBLEMS = ROWS * max(CHECK_STEPS)
 THOUGHT_PROBLEMS, SAMPLES = 16, 4
+STAGE_ROWS, STAGE_STEPS = 8, (12, 48)
+EXAMPLES, SCORED_EXAMPLES, EXAMPLE_CONTEXT = 1000, 64, 256
 
 
 def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[str], None]) -> Study:
@@ -34,19 +37,71 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
         )
     if any(point.execution.mesh.least_devices > machine.devices for point in points):
         say(f"execution.mesh needs more than the {machine.devices} device(s) here, so it is not rehearsed.")
-    corpora = dict.fromkeys(variant.settings.corpus for variant in study.variants)
-    corpora = {corpus: _some_of(corpus, say) for corpus in corpora}
+    some_of = cache(partial(_some_of, say=say))
     tokenizers = _toy_tokenizers([variant.settings.tokenizer for variant in study.variants])
     variants = [
-        _toy_variant(variant, corpora[variant.settings.corpus], tokenizer, machine)
+        _toy_variant(variant, some_of(variant.settings.corpus), tokenizer, machine)
         for variant, tokenizer in zip(study.variants, tokenizers, strict=True)
     ]
-    if len(variants) > FULL_VARIANTS:  # compiling takes most of the time, so the rest keep one size each
-        variants[1:] = [
-            replace(variant, fit=variant.fit[-1:], check=(), settings=variant.settings.replace(rate_check=()))
-            for variant in variants[1:]
-        ]
-    return replace(study, variants=tuple(variants))
+    # Compiling takes most of the time, so of many variants only the first keeps its sizes.
+    full = 0 if study.stages else 1 if len(variants) > FULL_VARIANTS else FULL_VARIANTS
+    variants[full:] = [
+        replace(variant, fit=variant.fit[-1:], check=(), settings=variant.settings.replace(rate_check=()))
+        for variant in variants[full:]
+    ]
+    if study.stages:  # which may need longer rows than the toys train on
+        longest = max(point.run.recipe.model.longest for point in points)
+        variants = [replace(one, fit=(_with_room(one.fit[0], longest),)) for one in variants]
+    real = {stage.name: next(p for p in points if _is_of(p, stage)) for stage in study.stages}
+    stages = (_toy_stage(stage, real[stage.name], some_of, machine) for stage in study.stages)
+    return replace(study, variants=tuple(variants), stages=tuple(stages), rehearsal=True)
+
+
+def _is_of(point: Point, stage: Stage) -> bool:
+    return point.entry == stage.entry and f"{point.variant} of ".startswith(f"{stage.name} of ")
+
+
+def _with_room(size: Size, longest: int) -> Size:
+    return size.replace(model=size.model.replace(max_context=max(longest, size.model.context)))
+
+
+def _toy_stage(
+    stage: Stage, real: Point, some_of: Callable[[CorpusConfig], CorpusConfig], machine: Machine
+) -> Stage:
+    settings, context, examples = stage.settings, real.run.recipe.model.context, stage.settings.examples
+    if real.data.examples:
+        examples = examples or real.data.examples.replace(task=None)  # the toy parent has that
+        context = min(context, EXAMPLE_CONTEXT)
+        examples = examples.replace(
+            max_examples=min(examples.max_examples or EXAMPLES, EXAMPLES),
+            evaluation_examples=min(examples.evaluation_examples, SCORED_EXAMPLES),
+            max_characters=examples.max_characters if context < EXAMPLE_CONTEXT else EXAMPLE_CONTEXT // 2,
+        )
+    elif not real.data.task:
+        context = CONTEXT
+
+    def toy[S: Size](size: S) -> S:
+        mesh = _toy_mesh(size, machine, sharded=True)
+        rows = math.lcm(STAGE_ROWS, mesh.least_devices // mesh.tensor)
+        batch = rows * context * real.run.recipe.objective.sequences
+        return size.replace(
+            tokens=tuple(batch * count for count in STAGE_STEPS if real.run.steps),
+            tokens_per_param=(),
+            flops=(),
+            objective=size.objective.toy(),
+            execution=size.execution.replace(mesh=mesh),
+            model=size.model.replace(context=context),
+            training=size.training.replace(batch_tokens=batch, warmup_tokens=2 * batch, cooldown=0.2),
+        )
+
+    students = (
+        own.replace(size=None, model=toy_shape(own.model, WIDTHS[1], own.execution.mesh.tensor))
+        for own in map(toy, stage.students[:1])
+    )
+    settings = toy(settings).replace(
+        corpus=settings.corpus and some_of(settings.corpus), examples=examples, seeds=settings.seeds[:1]
+    )
+    return replace(stage, settings=settings, students=tuple(students), corpus=some_of(stage.corpus))
 
 
 def _some_of(corpus: CorpusConfig, say: Callable[[str], None]) -> CorpusConfig:
@@ -102,26 +157,21 @@ def _toy_variant(
 
 
 def _toy_size(size: Size, width: int, context: int, steps: tuple[int, ...], machine: Machine) -> Size:
-    mesh = size.execution.mesh if size.execution.mesh.least_devices <= machine.devices else MeshConfig()
-    if width == WIDTHS[-1] and mesh == MeshConfig():  # toys would otherwise each get one device
-        mesh = MeshConfig(fsdp=math.gcd(machine.devices, FAST_LINKED_DEVICES))
-    kv_heads = math.lcm(2, mesh.tensor)
-    heads = kv_heads if size.model.kv_heads in (BY_RULE, size.model.heads) else 2 * kv_heads
+    mesh = _toy_mesh(size, machine, sharded=width == WIDTHS[-1])
     batch = context * math.lcm(ROWS, mesh.least_devices // mesh.tensor)
-    shape = {
-        "width": width,
-        "depth": 2 if size.model.shared_layers else 1,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_dim": 8,
-        "ffn": width * kv_heads,
-    }
     return size.replace(
         size=None,
         tokens=tuple(batch * count for count in steps),
         tokens_per_param=(),
         flops=(),
         execution=size.execution.replace(mesh=mesh),
-        model=size.model.replace(context=context, **shape),
+        model=toy_shape(size.model, width, mesh.tensor).replace(context=context),
         training=size.training.replace(batch_tokens=batch, warmup_tokens=5 * batch, cooldown=0.2),
     )
+
+
+def _toy_mesh(size: Size, machine: Machine, sharded: bool) -> MeshConfig:
+    mesh = size.execution.mesh if size.execution.mesh.least_devices <= machine.devices else MeshConfig()
+    if sharded and mesh == MeshConfig():  # toys would otherwise each get one device
+        return MeshConfig(fsdp=math.gcd(machine.devices, FAST_LINKED_DEVICES))
+    return mesh

@@ -8,9 +8,9 @@ from threading import Event
 import jax
 
 from experiments.books import Books
-from experiments.grid import Point
 from experiments.jobs import Job
-from experiments.placement import Program, Slot, Trunk, free_group, place
+from experiments.placement import Program, Slot, Trunk, free_group, place, waves
+from experiments.points import Point
 from scaling.errors import UserError
 from scaling.train.checkpoints import Saver
 from scaling.train.hosts import from_leader
@@ -31,7 +31,7 @@ class Runner:
         self._compiling = lru_cache(2 * machine.devices + 1)(self._compile)
 
     def train(self, trunks: list[Trunk]) -> None:
-        """The grid, then the forecasts, then the checks. Waits for what other sweeps have claimed."""
+        """The grid, the forecasts, the checks and the later stages. Waits for what other sweeps claimed."""
         self._books.progress.expect(
             {
                 self._name(point): steps * point.run.recipe.flops_per_step
@@ -50,6 +50,13 @@ class Runner:
                 trunk.without([p for p in trunk.points if self._name(p) in refused]) for trunk in checks
             ]
             self._follow(place([trunk for trunk in checks if trunk.points], self._machine), next_up=[])
+            for wave in waves(trunks):
+                self._follow(place([trunk for trunk in wave if self._can_begin(trunk)], self._machine), [])
+
+    def _can_begin(self, trunk: Trunk) -> bool:
+        if role := from_leader(self._jobs[trunk.points[0]].unmet):
+            self._books.progress.say(f"{trunk} is left out, because its {role} did not finish.")
+        return not role
 
     def _follow(self, waiting: list[Slot], next_up: list[Slot]) -> None:
         """Starts each trunk as soon as enough devices are free, which need not be when it was planned to."""
@@ -111,7 +118,7 @@ class Runner:
                     self._books.progress.skip(job.folder.name)
                     continue
                 with self._books.watching(job, steps, trainer.mesh.size) as watcher:
-                    loop.train(point.run, watcher, share_trunk=point.branched)
+                    loop.train(point.run, watcher, point.branched, job.cast())
 
     def _trainer(self, program: Program, group: range) -> Trainer:
         compiling = self._compiling(program, group)

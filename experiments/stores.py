@@ -4,28 +4,43 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import filelock
 from etils import epath
 
 from experiments.folder import StudyFolder
-from experiments.grid import Data
+from experiments.points import Data
 from experiments.progress import Progress
 from scaling.config import digest
-from scaling.data.config import CorpusConfig
+from scaling.data.config import CorpusConfig, TokenizerConfig
+from scaling.data.examples.config import ExamplesConfig
+from scaling.data.examples.prepare import build_examples, examples_fingerprint
+from scaling.data.examples.store import ExampleStore
 from scaling.data.prepare import build_store, build_task_store
 from scaling.data.sources import find_shards, fingerprint
-from scaling.data.store import HELD_OUT, MANIFEST, TOKENIZER, TRAIN, Manifest, TokenStore
+from scaling.data.store import MANIFEST, TOKENIZER, TokenStore
 from scaling.data.tokenizers import load_tokenizer
 from scaling.errors import UserError
 from scaling.files import cache_folder, in_bucket, names_in, read_record, require_room, write_atomically
+from scaling.train.run import Store
 
 COPY_BYTES = 1 << 24
 
 
 def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], progress: Progress) -> str:
     """Returns the name of the store within the folder's data."""
-    corpus, tokenizer, task = data
+    corpus, tokenizer, task = data.corpus, data.tokenizer, data.task
+    if data.stored:
+        home = folder.data / (source := epath.Path(data.stored)).name
+        if not _manifest(home):
+            _copy(source, home)
+        return home.name
+    if data.examples:
+        return _prepare_examples(data.examples, folder, corpora, progress)
+    if data.tokens_of:
+        lender = prepare_store(data.tokens_of, folder, corpora, progress)
+        tokenizer = TokenizerConfig(path=str(folder.data / lender / TOKENIZER))
     if task:
         home = folder.data / f"{task.name}-{digest(task)}"
         if not _manifest(home):
@@ -42,7 +57,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
     home = folder.data / f"{corpus_key}-{digest(pieces)}"
     if manifest := _manifest(home):
         with suppress(UserError, OSError):  # the folder has all it needs, even if the source is gone
-            if fingerprint(find_shards(corpus)) != manifest.fingerprint:
+            if fingerprint(find_shards(corpus)) != manifest["fingerprint"]:
                 progress.say(
                     f"The files of {corpus.source} were modified or copied. "
                     "This folder keeps the text it first read."
@@ -59,7 +74,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
         if not (store := _stored_at(address, files)):
             with progress.tokenizing(str(data)) as on_text:
                 store = build_store(corpus, tokenizer, building, on_text)
-        if any(sibling and sibling.corpus != store.manifest.corpus for sibling in siblings):
+        if any(sibling and sibling["corpus"] != store.manifest.corpus for sibling in siblings):
             raise UserError(
                 f"{corpus.source} has changed since this folder first read it, so runs with the new "
                 "tokenizer would see other text. Restore the corpus, or use a new folder."
@@ -71,12 +86,32 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
     return home.name
 
 
-def open_store(home: epath.Path) -> TokenStore:
+def _prepare_examples(
+    examples: ExamplesConfig, folder: StudyFolder, corpora: dict[str, str], progress: Progress
+) -> str:
+    home = folder.data / f"examples-{_key(examples, folder, corpora)}"
+    if manifest := _manifest(home):
+        with suppress(UserError, OSError):
+            if examples_fingerprint(examples) != manifest["fingerprint"]:
+                progress.say(
+                    f"{examples} was modified or copied. This folder keeps the examples it first read."
+                )
+        return home.name
+    progress.say(f"Reading {examples}")
+    with _scratch(home) as building:
+        build_examples(examples, building)
+        _copy(building, home)
+    return home.name
+
+
+def open_store(home: epath.Path) -> Store:
     """An object in a bucket cannot be memory-mapped, so each host reads a copy in its cache."""
+    manifest = read_record(home / MANIFEST)
+    if "examples" in manifest:
+        return ExampleStore(home)
     if not in_bucket(home):
         return TokenStore(home)
-    manifest = Manifest(**read_record(home / MANIFEST))
-    copy = cache_folder() / "copies" / f"{manifest.corpus}-{manifest.tokenizer}"
+    copy = cache_folder() / "copies" / f"{manifest['corpus']}-{manifest['tokenizer']}"
     copy.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{copy}.lock"):
         if not _manifest(copy):
@@ -96,10 +131,12 @@ def _scratch(home: epath.Path) -> Iterator[epath.Path]:
         shutil.rmtree(building, ignore_errors=True)
 
 
-def _key(corpus: CorpusConfig, folder: StudyFolder, corpora: dict[str, str]) -> str:
+def _key(corpus: CorpusConfig | ExamplesConfig, folder: StudyFolder, corpora: dict[str, str]) -> str:
     """A corpus is also known by its path from the folder, so that the two can be moved together."""
     absolute = corpus.model_dump(exclude_unset=True)
-    paths = {key: path for key in ("source", "data_dir") if os.path.isabs(path := absolute.get(key) or "")}
+    absolute |= {"task": corpus.task} if isinstance(corpus, ExamplesConfig) else {}  # with its defaults
+    keys = ("source", "data_dir", "held_out_source")
+    paths = {key: path for key in keys if os.path.isabs(path := absolute.get(key) or "")}
     relative = {
         key: os.path.relpath(path, folder.root) for key, path in paths.items() if not in_bucket(folder.root)
     }
@@ -109,8 +146,8 @@ def _key(corpus: CorpusConfig, folder: StudyFolder, corpora: dict[str, str]) -> 
     return key
 
 
-def _manifest(home: epath.Path) -> Manifest | None:
-    return Manifest(**read_record(home / MANIFEST)) if (home / MANIFEST).exists() else None
+def _manifest(home: epath.Path) -> dict[str, Any] | None:
+    return read_record(home / MANIFEST) if (home / MANIFEST).exists() else None
 
 
 def _stored_at(address: epath.Path, files: str) -> TokenStore | None:
@@ -124,7 +161,7 @@ def _stored_at(address: epath.Path, files: str) -> TokenStore | None:
 def _copy(source: epath.Path, target: epath.Path) -> None:
     """By hard links where it can. The manifest comes last, so a copy without one is simply made again."""
     target.mkdir(parents=True, exist_ok=True)
-    for name in (TRAIN, HELD_OUT, TOKENIZER):
+    for name in set(names_in(source)) - {MANIFEST}:
         (target / name).unlink(missing_ok=True)  # it may be a link to another store
         try:
             os.link(source / name, target / name)

@@ -7,19 +7,23 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from experiments.stage_settings import TUNING_DEFAULTS, Selection
 from experiments.think_settings import Thinking
 from experiments.trackers import Trackers
 from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
-from scaling.config import BY_RULE, Amount, Config, Count, Several, later, one_of
+from scaling.config import BY_RULE, Amount, Config, Count, Seed, Several, later, one_of
 from scaling.data.config import CorpusConfig, TokenizerConfig
+from scaling.data.examples.config import ExamplesConfig
 from scaling.model.config import ModelConfig
+from scaling.model.lora import Lora
+from scaling.model.quantization import Quantize
 from scaling.objectives import Causal
 from scaling.probes.config import Probe
 from scaling.tasks import GeneratedTask
 from scaling.train.layout import Execution, Machine
 from scaling.train.optimizer import OptimizerConfig
 from scaling.train.rules import Rules
-from scaling.train.run import AnyObjective, Seed, TrainingConfig
+from scaling.train.run import AnyObjective, TrainingConfig
 
 USABLE_MEMORY = {"cuda": 0.75, "tpu": 0.95}  # JAX reserves three quarters of a GPU by default
 
@@ -36,6 +40,7 @@ def _multiples(value: Any) -> Any:
     return (0.5, 2.0) if value is True else () if value is False else value
 
 
+type Axes = dict[str, Annotated[Several[str | bool | int | float], Field(min_length=1)]]
 type ProbeName = Annotated[str, AfterValidator(_probe_name)]
 type RateMultiples = Annotated[Several[Amount], BeforeValidator(_multiples)]
 
@@ -87,6 +92,40 @@ class Settings(Size):
         return self
 
 
+class StageSettings(Size):
+    """A stage without budgets is an evaluation."""
+
+    parent: Selection | None = None
+    teacher: Selection | None = None
+    reward: Selection | None = None
+    judge: Selection | None = None
+    writer: Selection | None = None
+    inherit: bool = True  # false takes the parent's shape and tokenizer, and new weights
+    sizes: Several[Any] = ()  # of students, which have no parent
+    seeds: Several[Seed] = ()  # by default the parent's
+    branches: bool = True
+    corpus: CorpusConfig | None = None
+    examples: ExamplesConfig | None = None
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    vary: Axes | None = None
+
+    @model_validator(mode="after")
+    def _be_possible(self) -> Self:
+        students = bool(self.sizes or self.size)
+        if self.corpus and self.examples:
+            raise ValueError("give only one of corpus and examples")
+        if students and (self.parent or not self.teacher):
+            raise ValueError(
+                "a stage has its parent's size. Only a teacher's students, with no parent, have sizes"
+            )
+        if (students or not self.inherit) and (self.lora or self.quantize):
+            raise ValueError("lora and quantize need a parent's weights")
+        if not students and (shape := sorted(self.model.model_fields_set - {"context"})):
+            raise ValueError(f"model.{shape[0]} is the parent's. A stage may change only model.context")
+        return self
+
+
 class Hardware(Config):
     """What `plan` assumes. A figure that is given replaces the table's."""
 
@@ -127,7 +166,8 @@ class Hardware(Config):
 
 class StudyFile(Settings):
     variants: dict[Any, dict[Any, Any] | None] | None = None
-    vary: dict[str, Annotated[Several[str | bool | int | float], Field(min_length=1)]] | None = None
+    vary: Axes | None = None
+    stages: dict[Any, dict[Any, Any] | None] | None = None
     hardware: Hardware = Hardware()
     trackers: Trackers = Trackers()
     probes: dict[ProbeName, Probe] | None = None  # one task for all variants
@@ -142,11 +182,26 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One combination of the values that an entry of `stages` varies."""
+
+    name: str
+    entry: str
+    settings: StageSettings
+    students: tuple[Size, ...]
+    has_objective: bool  # of its own; otherwise it follows from the data and the parent
+    corpus: CorpusConfig  # the study's, for a parent that has no text of its own
+    tuning: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Study:
     variants: tuple[Variant, ...]
     hardware: Hardware
     trackers: Trackers
     probes: dict[str, Probe]
+    stages: tuple[Stage, ...] = ()
+    rehearsal: bool = False
 
 
 def current_defaults(precision: str) -> dict[str, Any]:
@@ -157,4 +212,4 @@ def current_defaults(precision: str) -> dict[str, Any]:
         return {key: stated(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
     settings = Settings(training=TrainingConfig.model_validate({"precision": precision}))
-    return stated(settings.model_dump(mode="json", exclude={"execution"}))
+    return stated(settings.model_dump(mode="json", exclude={"execution"})) | {"tuning": TUNING_DEFAULTS}

@@ -43,8 +43,8 @@ def _sample(study: Study, folder: StudyFolder, progress: Progress) -> None:
     settings = {variant.name: variant.settings for variant in study.variants}
     models, lines = open_models(folder.root), [HEADER.decode()]
     for model in writers(models):
-        own = settings[model.training["variant"]]
-        if own.think and own.task and not is_verifier(model):
+        own = settings.get(model.training["variant"])  # a later stage has no section `think`
+        if own and own.think and own.task and not is_verifier(model):
             thinker = Thinker(model, own.task, own.think, best_verifier(models, own.task))
             shelf = RunFolder(folder.root, model.training["run"]).samples
             lines += _filled(shelf / f"{thinker.digest}.csv", thinker, progress)

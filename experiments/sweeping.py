@@ -12,10 +12,12 @@ from etils import epath
 import analysis
 from experiments.books import Books
 from experiments.folder import Frozen, StudyFolder
-from experiments.grid import Point, build_grid, idle_overrides
+from experiments.grid import build_grid, idle_overrides
 from experiments.jobs import Job
 from experiments.notices import review_data, review_work
+from experiments.origins import Stores
 from experiments.placement import Trunk, group_sizes, trunks_of
+from experiments.points import Point
 from experiments.positions import write_positions
 from experiments.probing import Probing
 from experiments.progress import Progress
@@ -72,7 +74,12 @@ def sweep(
     probing = Probing(parsed, rehearse, progress.say)
     worker = Worker(folder.workers, progress.report)
     with worker if is_leader() else nullcontext(), progress:
-        jobs = _jobs(points, folder, frozen, worker, progress)
+        stores = _stores(points, folder, frozen, worker, progress)
+        if parsed.stages:
+            points = build_grid(parsed, frozen.shapes, stores)
+            trunks = _chosen(trunks_of(points), part)
+        jobs = [Job(point, stores[point.data], folder.root) for point in points]
+        review_data(jobs, progress.say)
         ended = set(from_leader(lambda: sorted(folder.ended_runs())))
         ended_points = {job.point for job in jobs if job.folder.name in ended}
         missing = [rest for trunk in trunks if (rest := trunk.without(ended_points)).points]
@@ -118,9 +125,9 @@ def _require_fit(trunks: list[Trunk], machine: Machine) -> None:
         group_sizes(trunk.program, machine)
 
 
-def _jobs(
+def _stores(
     points: list[Point], folder: StudyFolder, frozen: Frozen, worker: Worker, progress: Progress
-) -> list[Job]:
+) -> Stores:
     needed = list(dict.fromkeys(point.data for point in points))
 
     def prepare() -> list[str]:
@@ -132,10 +139,8 @@ def _jobs(
         progress.say("Waiting for another sweep to prepare the data.")
 
     names = from_leader(lambda: worker.alone("data", prepare, on_wait))
-    stores = {data: open_store(folder.data / name) for data, name in zip(needed, names, strict=True)}
-    jobs = [Job(point, stores[point.data], folder.root) for point in points]
-    review_data(jobs, progress.say)
-    return jobs
+    opened = {name: open_store(folder.data / name) for name in names}
+    return {data: opened[name] for data, name in zip(needed, names, strict=True)}
 
 
 def _write_up(jobs: list[Job], folder: StudyFolder) -> None:

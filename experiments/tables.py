@@ -8,8 +8,8 @@ import pandas as pd
 
 from experiments.checks import Forecasts
 from experiments.folder import StudyFolder
-from experiments.grid import describe
 from experiments.jobs import Job
+from experiments.points import describe
 from experiments.study import Hardware
 from scaling.accounting.hardware import mfu
 from scaling.files import write_atomically
@@ -56,7 +56,8 @@ class RunsTable:
             self._rows |= {job: self._row(job) for job in pending if job.folder.name in begun}
             rows = [row | self._added.get(job, {}) for job, row in self._rows.items()]
         other_scores = sorted({key for row in rows for key in row} - set(COLUMNS))
-        types = dict.fromkeys(COUNTS, float) | {"devices": "Int64"}
+        counts = COUNTS + [key for key in other_scores if key.endswith(("_flops", "_params", "_tokens"))]
+        types = dict.fromkeys(counts, float) | {"devices": "Int64", "batch_tokens": "Int64"}
         return pd.DataFrame(rows, columns=COLUMNS + other_scores).astype(types)
 
     def write(self) -> None:
@@ -75,10 +76,10 @@ class RunsTable:
             "run": job.folder.name,
             "trunk": run.trunk_name(job.store),
             "status": "pending",
-            "unique_tokens": min(run.tokens, job.tokens_per_epoch),
+            "unique_tokens": job.tokens_per_epoch and min(run.tokens, job.tokens_per_epoch),
             "precision": run.recipe.training.precision,
             "corpus": f"c{manifest.corpus}",
-            "tokenizer": f"v{manifest.tokenizer}",
+            "tokenizer": f"v{dict(run.sources).get('tokenizer', manifest.tokenizer)}",
             "rehearsal": self._rehearsal,
         }
         if job.point.neighbour:
@@ -95,6 +96,10 @@ class RunsTable:
                 "flops_6nd": 6 * job.point.params * result.tokens,
                 "attention": result.layout["attention"],
             }
+            if not run.recipe.trains:
+                row["flops_6nd"] = None
+            if job.folder.packed.exists():
+                row["packed_bytes"] = job.folder.packed.stat().length
             if "bits_per_byte" in result.scores:
                 row["likelihood"] = run.recipe.objective.likelihood
             if result.seconds_per_step:
@@ -105,7 +110,7 @@ class RunsTable:
 
 
 def curves_table(jobs: list[Job]) -> pd.DataFrame:
-    curves = [_curve(job) for job in jobs if job.folder.result()]
+    curves = [_curve(job) for job in jobs if job.point.run.steps and job.folder.result()]
     return pd.concat(curves)[CURVE_COLUMNS] if curves else pd.DataFrame(columns=CURVE_COLUMNS)  # pyright: ignore
 
 

@@ -4,10 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from scaling.config import Count, CountOrZero, Several, later
+from scaling.config import Count, CountOrZero, Seed, Several, later
 from scaling.generate.choice import Choice
 from scaling.generate.unmasking import Remasking
-from scaling.train.run import Seed
 
 MOST_SAMPLES = 1_000_000
 

@@ -66,7 +66,7 @@ def is_verifier(model: LanguageModel) -> bool:
 def best_verifier(models: Sequence[LanguageModel], task: Task, required: bool = False) -> Verifier | None:
     """Of those that can judge the task, the one that was trained longest."""
     refusals = []
-    for model in sorted(filter(is_verifier, models), key=lambda model: -model.training["train_flops"]):
+    for model in sorted(filter(is_verifier, models), key=lambda model: -(model.training["train_flops"] or 0)):
         try:
             return Verifier(model, task)
         except UserError as error:

@@ -13,6 +13,7 @@ import numpy as np
 from experiments.placement import Program, Slot
 from scaling.accounting.memory import Layout
 from scaling.data.store import NoiseStore
+from scaling.objectives import Objective
 from scaling.train.layout import DoesNotFit, Machine, fitting_layouts
 from scaling.train.loop import STEPS_IN_FLIGHT
 from scaling.train.trainer import Trainer, cache_compiled_programs, compile_trainer
@@ -60,6 +61,8 @@ def measured_pace(machine: Machine) -> Pace:
 
     @cache
     def cost(program: Program, devices: int, held_out_bytes: int) -> Cost:
+        if not program.recipe.trains:
+            return Cost(0, 0, None, fitting_layouts(*program, machine._replace(devices=devices))[0])
         trainer = compile_trainer(*program, machine._replace(devices=devices))
         return measure(trainer, round(held_out_bytes / bytes_per_token(program.recipe.model.vocab_size)))
 
@@ -69,15 +72,17 @@ def measured_pace(machine: Machine) -> Pace:
 
 
 def measure(trainer: Trainer, held_out_tokens: int) -> Cost:
-    """Real steps through the real data path, on random tokens."""
+    """Real steps through the real data path, on random tokens. A stage that lays out its own gets padding."""
     model, objective, rows = trainer.recipe.model, trainer.recipe.objective, trainer.recipe.rows
     store, state = NoiseStore(model.vocab_size, held_out_tokens), trainer.initialize(0)
+
+    blank = objective.blank_batch(model, rows) if type(objective).prepare is not Objective.prepare else None
 
     def seconds_for(steps: int) -> float:
         nonlocal state
         started, in_flight = time.perf_counter(), deque()
         for step in range(steps):
-            batch = objective.batch(model, store, 0, step * rows + trainer.own_rows, state)
+            batch = blank or objective.batch(model, store, 0, step * rows + trainer.own_rows, state)
             state, *measured = trainer.step(state, batch, 1e-4)
             in_flight.append(measured)
             if len(in_flight) > STEPS_IN_FLIGHT:
@@ -88,5 +93,5 @@ def measure(trainer: Trainer, held_out_tokens: int) -> Cost:
     seconds_for(1)
     steps = max(TIMED_STEPS, round(TIMED_SECONDS / seconds_for(1)))
     step_seconds, started = seconds_for(steps) / steps, time.perf_counter()
-    trainer.evaluate(state, objective.held_out(model, store))
+    trainer.evaluate(state, blank or objective.held_out(model, store))
     return Cost(step_seconds, time.perf_counter() - started, trainer.compiled_bytes(), trainer.layout)

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -36,11 +36,16 @@ type Count = Annotated[int, BeforeValidator(_read_count), Field(gt=0, le=10**18)
 type CountOrZero = Annotated[int, BeforeValidator(_read_count), Field(ge=0, le=10**18)]
 type Amount = Annotated[float, BeforeValidator(_read_count), Field(gt=0, le=1e40)]
 type Fraction = Annotated[float, Field(gt=0, lt=1)]
+type Seed = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    if TYPE_CHECKING:  # which cannot see that a frozen model is hashable
+
+        def __hash__(self) -> int: ...
 
     @model_validator(mode="before")
     @classmethod

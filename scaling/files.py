@@ -69,15 +69,16 @@ def require_room(path: epath.Path, size: int) -> None:
             raise OSError(errno.ENOSPC, f"No space left on device for {size / 1e6:,.0f} MB", str(path))
 
 
-def write_atomically(path: epath.Path, text: str) -> None:
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
     if in_bucket(path):  # an object appears only when its upload has ended
-        path.write_bytes(text.encode())
+        path.write_bytes(content)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.parent / f".{path.name}.{uuid.uuid4().hex}"
     try:
         with partial.open("wb") as file:
-            file.write(text.encode())
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

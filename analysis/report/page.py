@@ -14,8 +14,12 @@ from analysis.report.positions import describe_positions
 from analysis.report.render import render, web_page
 from analysis.report.sampling import study_sampling
 from analysis.report.sections import Section, describe
+from analysis.report.stages import describe_stages
+from analysis.stages.finding import TeacherCost
+from analysis.stages.table import STAGE_COLUMNS
 from analysis.tables import Table, read_groups
-from analysis.tables.reader import REHEARSAL, Reading
+from analysis.tables.files import read_cells
+from analysis.tables.reader import REHEARSAL, Reading, is_rehearsal
 
 
 def write_report(
@@ -24,22 +28,30 @@ def write_report(
     *,
     flops: Counts = (),
     by: str | Sequence[str] | None = None,
+    teacher_cost: TeacherCost = "use",
     **reading: Unpack[Reading],
 ) -> Path:
     """Write one page that needs no network. Each variant, or each group of `by`, gets its own fit."""
     out, budgets = web_page(out), positive_counts("flops", flops)
-    groups = read_groups(table, by, **reading)
+    cells, stages, diverged, has_grid = read_cells(table), [], [], True
+    if set(cells.columns) >= STAGE_COLUMNS and not reading.get("where"):
+        stages, has_grid = describe_stages(table, budgets, teacher_cost), any(cells["stage"] == "")
+        diverged = list(cells.query("stage != '' and status == 'diverged'")["run"])
+        reading["where"] = "stage="  # the laws of pre-training are the grid's alone
+    groups = read_groups(table, by, **reading) if has_grid else {}
     recipes = {name: describe(table, runs, budgets, brief=len(groups) > 1) for name, runs in groups.items()}
     comparison = describe_comparison(table, by, **reading) if len(groups) > 1 else []
 
     return render(
         out,
         title="Scaling report" if isinstance(table, pd.DataFrame) else Path(table).resolve().name,
-        rehearsal=REHEARSAL if any(REHEARSAL in runs.notes for runs in groups.values()) else "",
+        rehearsal=REHEARSAL if is_rehearsal(cells) else "",
         diverged=[
-            row["run"] for runs in groups.values() for row in runs.left_out if "diverged" in row["reason"]
+            *(row["run"] for runs in groups.values() for row in runs.left_out if "diverged" in row["reason"]),
+            *diverged,
         ],
         comparison=[
+            *stages,
             *comparison,
             describe_positions(table),
             Section("Rate checks", blocks=rate_checks(table).summary()),

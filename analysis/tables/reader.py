@@ -154,8 +154,12 @@ def _split(cells: pd.DataFrame, by: Sequence[str]) -> dict[str, pd.Index]:
     return {str(name): cells.index[names == name] for name in dict.fromkeys(names)}
 
 
+def is_rehearsal(cells: pd.DataFrame) -> bool:
+    return any(column_like(cells, "rehearsal").str.lower() == "true")
+
+
 def _notes(cells: pd.DataFrame, values: pd.DataFrame, headers: Mapping[str, str]) -> list[str]:
-    notes = [REHEARSAL] if (column_like(cells, "rehearsal").str.lower() == "true").any() else []
+    notes = [REHEARSAL] if is_rehearsal(cells) else []
     for quantity in ("params", "tokens"):
         if quantity in values and quantity not in headers:
             notes.append(f"The table has no {quantity}; they are derived from C = 6ND.")

@@ -36,7 +36,7 @@ SEPARATES = re.compile(
 MAY_SEPARATE = re.compile(
     r"(.* )?(variant|recipe|group|case|family|series|arch|architecture|optimi[sz]er|method|model|experiment"
     r"|condition|lang|language|schedule|scheduler|objective|ablation|(eval|val|validation|test) set)"
-    rf"( name| type)?|(.* )?(corpus|data ?set|data|tokeni[sz]er){_WHICH}"
+    rf"( name| type)?|(.* )?(corpus|data ?set|data|tokeni[sz]er){_WHICH}|parent|teacher|reward|judge|writer"
 )
 
 

@@ -18,6 +18,7 @@ from experiments.cli.plan import plan
 from experiments.cli.predict import predict
 from experiments.cli.report import report
 from experiments.cli.sample import sample
+from experiments.cli.stages import stages
 from experiments.cli.status import status
 from experiments.cli.sweep import sweep
 from experiments.cli.think import think
@@ -49,6 +50,7 @@ main.add_command(report)
 main.add_command(optimal)
 main.add_command(cheapest)
 main.add_command(compare)
+main.add_command(stages)
 main.add_command(sample)
 main.add_command(think)
 main.add_command(curves)

@@ -44,7 +44,7 @@ def plan(
     tokens = f"about {_bytes(planned.token_bytes)}" if planned.token_bytes else "over half the text's size"
     click.echo(
         f"\n{len(planned.runs)} runs execute {planned.flops:.3g} FLOPs. Each from scratch, they would take "
-        f"{planned.flops_independent:.3g} ({planned.flops_independent / planned.flops:.2f}x).\n"
+        f"{planned.flops_independent:.3g} ({(planned.flops_independent or 1) / (planned.flops or 1):.2f}x).\n"
         f"On {where}: {planned.hours:,.2f} hours, {planned.idle_share:.1%} of them idle, and "
         f"${planned.dollars:,.0f} at ${chip['dollars_per_hour']:.2f} a device-hour.\n"
         f"Disk: up to {_bytes(planned.checkpoint_bytes)} of checkpoints, and {tokens} of tokens."
@@ -58,8 +58,8 @@ def _run_cells(run: dict[str, Any]) -> list[object]:
         f"{run['width']}x{run['depth']}",
         format_count(run["tokens"]),
         f"{run['tokens'] / run['params']:.1f}",
-        format_count(run["batch_tokens"]),
-        f"{run['learning_rate']:.3g}",
+        format_count(run["batch_tokens"]) if run["steps"] else "",
+        f"{run['learning_rate']:.3g}" if run["steps"] else "",
         f"{run['flops']:.2e}",
     ]
 
@@ -67,7 +67,7 @@ def _run_cells(run: dict[str, Any]) -> list[object]:
 def _trunk_cells(number: int, trunk: dict[str, Any]) -> list[object]:
     first, count = trunk["first_device"], trunk["devices"]
     return [
-        number if trunk["role"] == "fit" else "check",
+        number if trunk["role"] == "fit" else trunk["role"],
         trunk["label"],
         trunk["runs"],
         f"{first}-{first + count - 1}" if count > 1 else first,

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from experiments.cli.output import json_option, print_json
+from experiments.cli.stages import teacher_cost_option
 from experiments.cli.table_options import table_options
 
 
@@ -13,6 +14,7 @@ from experiments.cli.table_options import table_options
     "--out", type=click.Path(), help="By default report.html, inside TABLE if that is a study folder."
 )
 @click.option("--flops", multiple=True, metavar="COUNT", help="Budgets to forecast. By default 10x and 100x.")
+@teacher_cost_option
 @json_option
 def report(table: str, out: str | None, as_json: bool, **options: Any) -> None:
     """Write one self-contained HTML page about TABLE."""

@@ -43,13 +43,14 @@ def stages(order: Order, per_node: int) -> list[list[Batch]]:
         # The fewest devices that are its share of the whole: with fewer it would be the last to end.
         enough = (shape for shape in choices[trunk] if shape.devices * total >= whole.devices * trunk.flops)
         parts[next(enough, choices[trunk][-1])].append(str(number))
-    checks = (choices[trunk][-1] for trunk in order.trunks if trunk.role == "check")
+    rest = (choices[trunk][-1] for trunk in order.trunks if trunk.role != "fit")
     for_probes = Shape(1, min(whole.gpus, 1)) if order.document.get("probes") else NO_GPU
-    return [
+    batches = [
         [Batch("data", NO_GPU, ["data"])],
         [Batch("trunks", shape, numbers) for shape, numbers in parts.items()],
-        [Batch("finish", max(checks, default=for_probes), [None])],
+        [Batch("finish", max(rest, default=for_probes), [None])],
     ]
+    return list(filter(None, batches))  # a study of later stages alone has no trunks to share out
 
 
 def _whole(hardware: Hardware, per_node: int) -> Shape:

@@ -36,12 +36,17 @@ class Footprint(NamedTuple):
     model: ModelConfig
     counts: ParamCounts
     precision: str
+    trained: int | None = None  # weights, if not all are
+    others: int = 0  # the weights of frozen networks beside it
+    sequences: int = 1  # in one row
 
     def step_bytes(self, layout: Layout) -> int:
         return self._weight_bytes(layout) + self.activation_bytes(layout)
 
     def state_bytes(self, optimizer: str) -> int:
         """Of a checkpoint: each weight and Adam's two moments of it, or Muon's one."""
+        if self.trained is not None:
+            return FLOAT32 * 3 * self.trained
         under_muon = self._in_layers(self.model.stored_layers) if optimizer == "muon" else 0
         return FLOAT32 * (3 * self.counts.params_total - under_muon)
 
@@ -54,11 +59,15 @@ class Footprint(NamedTuple):
         layer = number * 6 * model.width + split // layout.tensor
         layers = number * model.width * depth + 2 * layer if layout.remat else (depth + 1) * layer
         logits = (2 * FLOAT32 + number) * model.vocab_size // (layout.loss_chunks * layout.tensor)
-        return layout.microbatch * model.context * (layers + logits)
+        if self.trained == 0:  # with no backward pass, nothing is kept
+            layers = 2 * layer
+        return layout.microbatch * self.sequences * model.context * (layers + logits)
 
     def _weight_bytes(self, layout: Layout) -> int:
         # Weights, gradients, their running sum, and two moments or Muon's one and its workspace.
-        sharded = 5 * FLOAT32 * self.counts.params_total // (layout.fsdp * layout.tensor)
+        trained = self.counts.params_total if self.trained is None else self.trained
+        stored = self.counts.params_total + self.others + 4 * trained
+        sharded = FLOAT32 * stored // (layout.fsdp * layout.tensor)
         # Weights are gathered and cast for the products, and kept for the backward pass unless it recomputes.
         held, head = 1 if layout.remat else self.model.stored_layers, self.model.width * self.model.vocab_size
         gathered = NUMBER_BYTES[self.precision] * (self._in_layers(held) + head) + FLOAT32 * head

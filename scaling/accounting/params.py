@@ -25,7 +25,7 @@ def stack_params(model: ModelConfig) -> ParamCounts:
     """Of one stack, without the embedding and the head. A shared block counts once, however often it runs."""
     blocks = model.stored_layers * BLOCKS[model.block].counts(model).weights
     params = blocks + norm_weights(model) + (model.width + 1) * model.halting
-    positions = {"learned": model.context * model.width, "relative": RELATIVE_BUCKETS * model.heads}
+    positions = {"learned": model.longest * model.width, "relative": RELATIVE_BUCKETS * model.heads}
     return ParamCounts(params, params + positions.get(model.positions, 0), blocks)
 
 
@@ -34,6 +34,7 @@ def count_params(model: ModelConfig) -> ParamCounts:
     crossing = model.stored_layers * (Attention.weights(model)[1] + norm) * (sides - 1)
     head = head_matrix_weights(model)
     head += (model.width * model.biases + norm + model.vocab_size) * model.head_transform
+    head += model.width * model.scalar_head
     tables = model.width * (model.segments + model.vocab_size * (not model.tie_embeddings))
     return ParamCounts(
         sides * stack.params + crossing + head,

@@ -3,13 +3,15 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from scaling.data.tokenizers.pipeline import unprefixed
+from scaling.data.tokenizers.pipeline import Pipeline, unprefixed
 from scaling.errors import UserError
+from scaling.model.huggingface_files import CONFIG, GENERATION, TOKENIZER_FILES, ModelFiles
 from scaling.model.language_model import Prompt
 
 OPENS_WITH_BOS = "documents_open_with_bos"
@@ -18,10 +20,33 @@ OPENS_WITH_BOS = "documents_open_with_bos"
 
 class HuggingFaceCodec:
     def __init__(self, folder: Path, ends: Iterable[int], vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = _load(folder), vocab_size
+        self._folder, self._tokenizer, self._vocab_size = folder, _load(folder), vocab_size
         self._mid_text = _mid_text(self._tokenizer)
         self.ends = frozenset(end for end in (*ends, self._tokenizer.eos_token_id) if end is not None)
         self.has_chat_template = bool(self._tokenizer.chat_template)
+
+    @property
+    def end(self) -> int:
+        if not self.ends:
+            raise UserError("This model has no token with which a text ends.")
+        return min(self.ends) if self._tokenizer.eos_token_id is None else self._tokenizer.eos_token_id
+
+    @property
+    def digest(self) -> str:
+        return self._plain.digest()
+
+    @property
+    def vocabulary(self) -> bytes:
+        return self._plain.model
+
+    @cached_property
+    def _plain(self) -> Pipeline:
+        """As `transformers` builds it, whichever files that took."""
+        return Pipeline(self._tokenizer.backend_tokenizer.to_str().encode())
+
+    def files(self) -> dict[str, bytes]:
+        paths = ModelFiles(self._folder).fetch([CONFIG, GENERATION, *TOKENIZER_FILES])
+        return {path.name: path.read_bytes() for path in paths}
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         is_text = isinstance(prompt, str)

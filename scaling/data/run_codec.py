@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from scaling.data.store import TOKENIZER
 from scaling.data.tokenizers import Tokenizer
 from scaling.errors import UserError
 from scaling.model.language_model import Prompt
@@ -14,7 +15,18 @@ class RunCodec:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.ends = tokenizer, frozenset([tokenizer.end_of_text])
-        self._mid_text = tokenizer.mid_text()
+        self._mid_text, self.end, self.vocabulary = (
+            tokenizer.mid_text(),
+            tokenizer.end_of_text,
+            tokenizer.model,
+        )
+
+    @property
+    def digest(self) -> str:
+        return self._tokenizer.digest()
+
+    def files(self) -> dict[str, bytes]:
+        return {TOKENIZER: self.vocabulary}
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """In training, each document follows the end of the last."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, traverse_util
+from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -17,8 +17,9 @@ from scaling.errors import UserError
 from scaling.generate.cache import Cache
 from scaling.generate.passes import Passes, Weights
 from scaling.generate.writers import require_cacheable
-from scaling.model.kernels import ROW_AXES
+from scaling.model.kernels import ROW_AXES, products_in
 from scaling.model.language_model import Arrays, LanguageModel
+from scaling.model.network import named_weights
 from scaling.train.mesh import mesh_of, shardings, this_machine
 from scaling.train.trainer import cache_compiled_programs
 
@@ -88,14 +89,13 @@ class Engine:
         return self._run(self.passes.step if self.heavy else self.passes.fused_step, *arguments)
 
     def _run[T](self, program: Callable[..., T], *arguments: Any) -> T:
-        # Accelerators otherwise round the inputs of a float32 product.
-        with jax.default_matmul_precision("highest" if self.precision == "float32" else None):
+        with products_in(self.precision):
             result = program(self.weights, *arguments)
         # Simulated devices would deadlock in the collectives of queued programs.
         return jax.block_until_ready(result) if self._on_cpu and self.mesh.size > 1 else result
 
     def _placed(self, stored: Arrays) -> Weights:
-        blank = {"/".join(map(str, path)): w for path, w in nnx.to_flat_state(nnx.state(self.passes.blank))}
+        blank = named_weights(self.passes.blank)
         if missing := sorted(blank.keys() - stored.keys()):
             raise UserError(f"{self.model.name} is no plain decoder: it lacks the weight {missing[0]}.")
         axes = {name: weight.axes for name, weight in blank.items()}

@@ -19,7 +19,7 @@ from scaling.model.attention_kernels import Keys, Queries
 from scaling.model.config import ModelConfig
 from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
-from scaling.model.network import Network
+from scaling.model.network import Network, blank_network
 
 
 class Weights(NamedTuple):
@@ -53,7 +53,7 @@ class Passes:
 
     @cached_property
     def blank(self) -> Network:
-        return nnx.eval_shape(lambda: Network(self.config, Kernels(self.dtype), nnx.Rngs(0)))
+        return blank_network(self.config, Kernels(self.dtype))
 
     def read(
         self,

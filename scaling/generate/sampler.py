@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int, UInt32
@@ -47,7 +46,7 @@ class _Open:
 class _Schedule:
     def __init__(self, engine: Engine, requests: Sequence[Request], sampling: Sampling) -> None:
         self._engine, self._seed, self._endings = engine, sampling.seed, Endings(engine.model, sampling)
-        self._pick = _picker(**sampling.model_dump(include=set(Choice.model_fields)))
+        self._pick = _picker(sampling.choice)
         limit = max(self._endings.limit(request.prompt) for request in requests)
         each = max(len(request.numbers) for request in requests)
         self._batch = Batch(engine, [request.prompt for request in requests], each, limit)
@@ -122,8 +121,8 @@ class _Schedule:
 
 
 @cache  # the same function for the same settings, so that its program is compiled once
-def _picker(**how: Any) -> partial:
-    return partial(choose, how=Choice(**how))
+def _picker(how: Choice) -> partial:
+    return partial(choose, how=how)
 
 
 def seed_of(

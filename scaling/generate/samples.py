@@ -7,17 +7,20 @@ import numpy as np
 from jaxtyping import Bool, Int
 from pydantic import Field
 
-from scaling.config import Count, Several
+from scaling.config import Count, Seed, Several
 from scaling.errors import UserError
 from scaling.generate.choice import Choice
 from scaling.model.language_model import LanguageModel
-from scaling.train.run import Seed
 
 
 class Sampling(Choice):
     max_tokens: Count = 256
     stop: Several[Annotated[str, Field(min_length=1)]] = ()
     seed: Seed = 0
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(**self.model_dump(include=set(Choice.model_fields)))
 
 
 class Request(NamedTuple):

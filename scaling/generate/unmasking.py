@@ -19,9 +19,9 @@ from scaling.generate.attempts import Attempt, Posed, Solver
 from scaling.generate.choice import Choice, choose
 from scaling.generate.sampler import seed_of
 from scaling.generate.samples import Endings, Request, Sample, Sampling
-from scaling.model.kernels import Kernels
+from scaling.model.kernels import Kernels, products_in
 from scaling.model.language_model import LanguageModel
-from scaling.model.network import Network
+from scaling.model.network import blank_network
 from scaling.train.mesh import this_machine
 from scaling.train.trainer import cache_compiled_programs
 
@@ -45,8 +45,7 @@ class Unmasker:
         cache_compiled_programs()
         self.model, self._remasking = model, remasking
         self._precision = precision or this_machine().default_precision
-        blank = nnx.eval_shape(lambda: Network(model.config, Kernels(self._precision), nnx.Rngs(0)))
-        self._graph = nnx.graphdef(blank)
+        self._graph = nnx.graphdef(blank_network(model.config, Kernels(self._precision)))
         self._weights = jax.device_put(traverse_util.unflatten_dict(model.read_weights(), sep="/"))
 
     def draw(self, requests: Sequence[Request], sampling: Sampling, steps: int | None) -> list[list[Sample]]:
@@ -60,12 +59,11 @@ class Unmasker:
         longest = max((int(canvas.length) for canvas, _ in jobs), default=1)
         widest = config.context * max(config.vocab_size, config.ffn, config.heads * config.context)
         rows = max(1, min(len(jobs), MOST_ROWS, MOST_NUMBERS // widest))
-        how = Choice(**sampling.model_dump(include=set(Choice.model_fields)))
-        unmask = partial(_unmask, self._graph, longest, how, self._remasking, self._weights)
+        unmask = partial(_unmask, self._graph, longest, sampling.choice, self._remasking, self._weights)
         samples = []
         for some in batched(jobs, rows):
             batch = jax.tree.map(lambda *xs: np.stack(xs), *some, *[some[0]] * (rows - len(some)))
-            with jax.default_matmul_precision("highest" if self._precision == "float32" else None):
+            with products_in(self._precision):
                 tokens, logprobs = jax.device_get(unmask(*batch, min(steps or longest, longest)))
             if not np.isfinite(logprobs).all():
                 raise UserError(f"{self.model.name} gives logits that are not finite.")

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int, PyTree
 from scaling.accounting.flops import reading_flops, writing_flops
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-from scaling.model.kernels import Kernels
+from scaling.model.kernels import Kernels, products_in
 from scaling.model.language_model import LanguageModel
-from scaling.model.network import Network
+from scaling.model.network import blank_network
 from scaling.objectives.verify import log_odds
 from scaling.tasks import Generated, Problem, Task
 from scaling.train.trainer import cache_compiled_programs
@@ -65,7 +65,7 @@ class Verifier:
             whole = prompt + codec.encode_more(reply) + end
             tokens[row, : len(whole)] = whole[: config.context + 1]
             spans.append((len(prompt) - 1, len(whole) - 1))
-        with jax.default_matmul_precision("highest"):
+        with products_in("float32"):
             log_right = np.asarray(_log_right(config, self._weights, tokens), np.float64)
 
         def judgement(row: int, start: int, stop: int) -> Judgement:
@@ -82,6 +82,6 @@ def _log_right(
     config: ModelConfig, weights: PyTree, tokens: Int[Array, "rows time+1"]
 ) -> Float[Array, "rows time"]:
     """For each token but the first, the log-probability that it is right if those before it are."""
-    graph = nnx.graphdef(nnx.eval_shape(lambda: Network(config, Kernels(), nnx.Rngs(0))))
+    graph = nnx.graphdef(blank_network(config, Kernels()))
     logits = log_odds(nnx.merge(graph, weights), tokens[:, :-1])
     return jax.nn.log_sigmoid(jnp.take_along_axis(logits, tokens[:, 1:, None], axis=-1)[..., 0])

@@ -35,7 +35,8 @@ def _obstacles(model: LanguageModel) -> list[str]:
         found.append("positions=relative")
     objective = _objective(model)
     if (
-        objective.masks_attention
+        not objective.writes
+        or objective.masks_attention
         or objective.architecture != "decoder"
         or objective.build is not Objective.build
     ):

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from flax import nnx
+from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
 from scaling.model.attention_kernels import Bias, Keys, Queries, shares_of
 from scaling.model.config import ModelConfig
-from scaling.model.kernels import Kernels
+from scaling.model.kernels import Kernels, products_in
 from scaling.model.language_model import Arrays
-from scaling.model.network import Network
+from scaling.model.network import blank_network, named_weights
 
 type Kind = Literal["self", "decoder", "cross"]
 type Shares = Float[Array, "heads queries keys"]
@@ -48,11 +49,11 @@ def attention_maps(
 ) -> Float[np.ndarray, "heads queries keys"]:
     """The kind "self" is among `tokens`. For the other two, an encoder-decoder's decoder reads `target`."""
     kernels = Recorder()
-    graph, blank = nnx.split(nnx.eval_shape(lambda: Network(config, kernels, nnx.Rngs(0))))
+    blank = blank_network(config, kernels)
 
     @jax.jit  # which drops all that this layer's maps do not need
-    def look(own: dict[tuple, Array]) -> Shares:
-        network = nnx.merge(graph, nnx.from_flat_state(jax.tree.map(jnp.float32, own)))
+    def look(own: Arrays) -> Shares:
+        network = nnx.merge(nnx.graphdef(blank), unflatten_dict(jax.tree.map(jnp.float32, own), sep="/"))
         if config.architecture != "encoder-decoder":
             network(jnp.array([tokens]))
         elif kind == "self":
@@ -62,6 +63,5 @@ def attention_maps(
         # After the encoder's layers, each of the decoder's attends to itself and then across.
         return kernels.seen[layer if kind == "self" else config.depth + 2 * layer + (kind == "cross")]
 
-    own = {path: weights["/".join(map(str, path))] for path, _ in nnx.to_flat_state(blank)}
-    with jax.default_matmul_precision("highest"):
-        return np.asarray(look(own))
+    with products_in("float32"):
+        return np.asarray(look({name: weights[name] for name in named_weights(blank)}))

@@ -25,6 +25,7 @@ class ModelConfig(Config):
     ffn: Count = BY_RULE
     vocab_size: Count = BY_RULE  # always the tokenizer's, and the objective's own tokens after those
     context: Count = 2048
+    max_context: Count | None = later(None)  # the positions that it has, if it trains on shorter rows
 
     architecture: Architecture = later("decoder")  # by default the objective's
     block: str = later("transformer")
@@ -44,6 +45,16 @@ class ModelConfig(Config):
     segments: CountOrZero = later(0)  # BERT's token types
     tie_embeddings: bool = False
     head_transform: bool = later(False)  # BERT's: one more layer before the head, and a bias on it
+    scalar_head: bool = later(False)  # one number for each token: a reward, or a value
+
+    @property
+    def longest(self) -> int:
+        return self.max_context or self.context
+
+    @property
+    def released(self) -> "ModelConfig":
+        """As others use it, whatever rows it last trained on."""
+        return self.replace(context=self.longest, max_context=None)
 
     @property
     def stored_layers(self) -> int:

@@ -45,6 +45,13 @@ def open_huggingface(source: Path | str) -> LanguageModel:
     )
 
 
+def open_huggingface_codec(folder: Path) -> HuggingFaceCodec:
+    """Of a folder that has a model's documents, and need not have its weights."""
+    files = ModelFiles(folder)
+    config = family_of(document := files.document(CONFIG), files.name).config(document, files.name)
+    return HuggingFaceCodec(folder, _ends(files), config.vocab_size)
+
+
 def _short_name(source: Path) -> str:
     return source.name.lstrip("=+-@ \t\r\n") or "model"  # a spreadsheet would take those for a formula
 

@@ -1,9 +1,11 @@
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 import jax
+from einops import rearrange
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
@@ -13,6 +15,11 @@ from scaling.model.head_loss import Head, Hidden, Losses, PerToken, Targets, hea
 
 ROW_AXES = ("data", "fsdp")
 """The axes of the mesh that share out the rows of a batch."""
+
+
+def products_in(dtype: str) -> AbstractContextManager:
+    """Programs are traced within this. Accelerators otherwise round the inputs of a float32 product."""
+    return jax.default_matmul_precision("highest" if dtype == "float32" else None)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,17 @@ class Kernels:
         )
         totals, per_token = by_rows(hidden, head, targets, weights)
         return totals.sum(), per_token
+
+    def by_chunks(self, function: Callable[..., PyTree], *arrays: Array) -> PyTree:
+        """`function` of arrays shaped "rows time ...", a stretch of time at once, for any loss on logits.
+
+        The backward pass makes each stretch's logits again, so those of a whole batch are never held.
+        """
+        if (chunks := math.gcd(self.loss_chunks, arrays[0].shape[1])) == 1:
+            return function(*arrays)
+        split = [rearrange(x, "rows (chunk time) ... -> chunk rows time ...", chunk=chunks) for x in arrays]
+        parts = jax.lax.map(jax.checkpoint(lambda own: function(*own)), split)
+        return jax.tree.map(lambda x: rearrange(x, "chunk rows time ... -> rows (chunk time) ..."), parts)
 
     def through_layers[X](self, block: Callable[[X, PyTree], X], x: X, layers: PyTree) -> X:
         """Applies `block` once for each entry along the leading axis of `layers`. `x` is arrays of rows."""

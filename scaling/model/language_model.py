@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
-from flax import nnx
 from jaxtyping import Float
 
 from scaling.model.config import ModelConfig
 from scaling.model.kernels import Kernels
-from scaling.model.network import Network
+from scaling.model.network import blank_network, named_weights
 
 type Arrays = dict[str, Float[np.ndarray, "..."]]
 """Weights, keyed like "blocks/ffn/up/kernel"."""
@@ -29,6 +28,25 @@ class TextCodec(Protocol):
     @property
     def ends(self) -> frozenset[int]:
         """The tokens with which the model ends its text."""
+        ...
+
+    @property
+    def end(self) -> int:
+        """The one of those that follows a plain text."""
+        ...
+
+    @property
+    def digest(self) -> str:
+        """Equal for codecs that split plain text into the same tokens."""
+        ...
+
+    @property
+    def vocabulary(self) -> bytes:
+        """A file from which `load_tokenizer` gives those tokens."""
+        ...
+
+    def files(self) -> dict[str, bytes]:
+        """All that `open_codec` needs to make it again."""
         ...
 
     @property
@@ -54,12 +72,12 @@ class LanguageModel:
     config: ModelConfig
     codec: TextCodec
     read_weights: Callable[[], Arrays]  # in their stored type; a study's would not all fit at once
-    # Of one of our runs: run, variant, seed, objective, train_tokens and train_flops.
+    # Of one of our runs: run, variant, seed, objective, recipe, cast, store, train_tokens, and train_flops
+    # with those of its ancestors, if they are known.
     training: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None  # the settings of the generated task that it was trained on
 
 
 def network_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Of the weights that a language model must have."""
-    state = nnx.state(nnx.eval_shape(lambda: Network(config, Kernels(), nnx.Rngs(0))))
-    return {"/".join(map(str, path)): weight.shape for path, weight in nnx.to_flat_state(state)}
+    return {name: weight.shape for name, weight in named_weights(blank_network(config, Kernels())).items()}

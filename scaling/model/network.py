@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
@@ -12,7 +13,7 @@ from scaling.model.feed_forward import ACTIVATIONS
 from scaling.model.head_loss import Head, Hidden, Losses, PerToken, Targets
 from scaling.model.kernels import Kernels
 from scaling.model.layers import embedding, linear, norm
-from scaling.model.stack import Stack, Visible, hiding
+from scaling.model.stack import Packing, Stack, Visible, hiding, same_example
 
 type Tokens = Int[Array, "rows time"]
 
@@ -35,6 +36,8 @@ class Network(Stack):
             self.transform = linear(width, ("ffn", config.width), kernels.dtype, rngs, bias=config.biases)
             self.transform_norm = norm(config, kernels.dtype, rngs)
             self.head_bias = nnx.Param(jnp.zeros(config.vocab_size), axes=("vocab",))
+        if config.scalar_head:
+            self.scalar = linear(width, ("classes", 1), jnp.float32, rngs, gain=0)
 
     def __call__(
         self,
@@ -42,14 +45,21 @@ class Network(Stack):
         visible: Visible | None = None,
         source: Source | None = None,
         segments: Tokens | None = None,
+        packing: Packing | None = None,
     ) -> Hidden:
-        return self.run(self.embedded(tokens, segments), visible, source)
+        return self.run(self.embedded(tokens, segments), visible, source, packing)
 
     def encode(self, tokens: Tokens, real: Bool[Array, "rows time"] | None = None) -> Source:
         """For the decoder to read. Padding is not `real`."""
         visible = None if real is None else real[:, None]
         bias = None if visible is None else hiding(visible)
         states = self.encoder.run(self.embedded(tokens), visible)
+        return Source(states, partial(self.kernels.attend, causal=False, bias=bias))
+
+    def encode_packed(self, tokens: Tokens, packing: Packing, readers: Packing) -> Source:
+        """`readers` is the packing of the decoder's tokens, each of which sees its own example's source."""
+        states = self.encoder.run(self.embedded(tokens), packing=packing)
+        bias = hiding(same_example(readers, packing))
         return Source(states, partial(self.kernels.attend, causal=False, bias=bias))
 
     def embedded(self, tokens: Tokens, segments: Tokens | None = None) -> Hidden:
@@ -60,6 +70,14 @@ class Network(Stack):
     def loss(self, hidden: Hidden, targets: Targets, weights: PerToken) -> Losses:
         """The weighted sum of cross-entropies, and each token's own."""
         return self.kernels.head_loss(*self._head(hidden), targets, weights)
+
+    def logprobs(self, hidden: Hidden, targets: Targets) -> PerToken:
+        """Each has a gradient of its own. Where the weights of the tokens are known, `loss` is faster."""
+
+        def of(hidden: Hidden, targets: Targets) -> PerToken:
+            return -optax.softmax_cross_entropy_with_integer_labels(self.logits(hidden), targets)
+
+        return self.kernels.by_chunks(of, hidden, targets)
 
     def logits(self, hidden: Hidden) -> Float[Array, "rows time vocab"]:
         hidden, head = self._head(hidden)
@@ -73,3 +91,13 @@ class Network(Stack):
         # The bias is one more row, for a feature that is always 1, so that the chunked loss takes it too.
         ones = jnp.ones_like(hidden[..., :1])
         return jnp.concatenate([hidden, ones], axis=-1), jnp.vstack([head, self.head_bias[...]])
+
+
+def blank_network(config: ModelConfig, kernels: Kernels) -> Network:
+    """Shapes in place of weights."""
+    return nnx.eval_shape(lambda: Network(config, kernels, nnx.Rngs(0)))
+
+
+def named_weights(tree: nnx.Module | nnx.State) -> dict[str, nnx.Variable]:
+    """Keyed like "blocks/ffn/up/kernel"."""
+    return {"/".join(map(str, path)): weight for path, weight in nnx.to_flat_state(nnx.state(tree))}

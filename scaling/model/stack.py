@@ -18,6 +18,8 @@ from scaling.model.layers import embedding, norm
 from scaling.model.positions import RELATIVE_BUCKETS, relative_buckets, sinusoids
 
 type Visible = Bool[Array, "#rows #time keys"]
+type Packing = Int[Array, "rows time"]
+"""Which example of its row each token belongs to, counted from 1. Padding is 0."""
 
 
 class Stack(nnx.Module):
@@ -30,17 +32,26 @@ class Stack(nnx.Module):
         self.blocks = nnx.vmap(lambda key: block(config, kernels, nnx.Rngs(key), crossing))(layer_keys)
         self.norm = norm(config, kernels.dtype, rngs)
         if config.positions == "learned":
-            self.places = embedding(("place", config.context), ("width", config.width), rngs)
+            self.places = embedding(("place", config.longest), ("width", config.width), rngs)
         if config.positions == "relative":
             self.distances = embedding(("place", RELATIVE_BUCKETS), ("classes", config.heads), rngs)
         if config.halting:
             self.halting = HaltingUnit(config, rngs)
 
-    def run(self, x: Hidden, visible: Visible | None = None, source: Source | None = None) -> Hidden:
-        """`visible` says which keys each query sees, in place of the stack's own rule."""
+    def run(
+        self,
+        x: Hidden,
+        visible: Visible | None = None,
+        source: Source | None = None,
+        packing: Packing | None = None,
+    ) -> Hidden:
+        """`visible` says which keys each query sees, in place of the stack's own rule.
+
+        With `packing`, each example comes out as if it had a row to itself.
+        """
+        view = self._view(x, visible, source, packing)
         if self.config.halting:
-            return self.ponder(x, visible, source)[0]
-        view = self._view(x, visible, source)
+            return self._ponder(x, view)[0]
         x = self.enter(x, view.positions)
         if self.config.shared_layers:
             steps = jnp.arange(self.config.depth)
@@ -50,11 +61,12 @@ class Stack(nnx.Module):
             self.kernels.through_layers(lambda x, own: nnx.merge(block, own)(x, view), x, layers)
         )
 
-    def ponder(
-        self, x: Hidden, visible: Visible | None = None, source: Source | None = None
-    ) -> tuple[Hidden, Pondering]:
+    def ponder(self, x: Hidden) -> tuple[Hidden, Pondering]:
         """`run` for a stack with halting, and how long each token took."""
-        view, depth = self._view(x, visible, source), self.config.depth
+        return self._ponder(x, self._view(x, None, None, None))
+
+    def _ponder(self, x: Hidden, view: View) -> tuple[Hidden, Pondering]:
+        depth = self.config.depth
 
         def think(so_far: Pondering, step: Int[Array, ""]) -> Pondering:
             states = self._again(view, so_far.states, step)
@@ -69,8 +81,13 @@ class Stack(nnx.Module):
         block = jax.tree.map(lambda layers: layers[0], self.blocks)
         return block(x + sinusoids(step, self.config.width).astype(x.dtype), view)
 
-    def _view(self, x: Hidden, visible: Visible | None, source: Source | None) -> View:
+    def _view(
+        self, x: Hidden, visible: Visible | None, source: Source | None, packing: Packing | None
+    ) -> View:
         positions, causal = jnp.arange(x.shape[1]), self.causal and visible is None
+        if packing is not None:
+            starts = jnp.where(jnp.diff(packing, axis=1, prepend=0) != 0, positions, 0)
+            positions, visible = positions - jax.lax.cummax(starts, axis=1), same_example(packing, packing)
         bias = None if visible is None else hiding(visible)
         if self.config.positions == "relative":
             by_distance = self.distances(jnp.asarray(relative_buckets(x.shape[1], causal)))
@@ -87,6 +104,10 @@ class Stack(nnx.Module):
 
     def leave(self, x: Hidden) -> Hidden:
         return self.norm(x) if self.config.norm_position == "before" else x
+
+
+def same_example(queries: Packing, keys: Packing) -> Visible:
+    return queries[:, :, None] == keys[:, None]
 
 
 def hiding(visible: Visible) -> Bias:

@@ -1,24 +1,29 @@
 """All that the training loop knows about an objective."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from scaling.accounting.adapters import Reach
+from scaling.accounting.flops import TRAINING_PASSES, causal_pairs, forward_flops
 from scaling.accounting.params import ParamCounts, count_params
 from scaling.config import Config
-from scaling.data.store import TokenStore
 from scaling.errors import UserError
 from scaling.model.config import Architecture, ModelConfig
 from scaling.model.head_loss import Hidden
 from scaling.model.kernels import Kernels
 from scaling.model.network import Network, Tokens
+from scaling.objectives.backstage import Backstage
 from scaling.train.state import TrainState
 
 type Batch = PyTree
 """Any tree of arrays with one row for each example. A row of zeros is padding, and must have no weight."""
+type Data = Any
+"""What `prepare` makes of a store. For an objective on a corpus, that is the token store itself."""
 
 
 class Loss(NamedTuple):
@@ -37,6 +42,21 @@ class Objective(Config):
     architecture: ClassVar[Architecture] = "decoder"
     masks_attention: ClassVar[bool] = False  # by a rule of its own, which the fused kernels do not take
     likelihood: ClassVar[Literal["exact", "bound"]] = "exact"  # what its bits per byte are, if it has any
+    reads: ClassVar[Literal["corpus", "examples"]] = "corpus"
+    needs_cast: ClassVar[bool] = False  # such as a teacher
+    writes: ClassVar[bool] = True  # whether the model that it leaves is one to sample
+    descends: ClassVar[bool] = True  # whether a training loss that ends above its best shows a divergence
+    tuning_rate: ClassVar[float] = 0.1  # from a parent's weights, the share of the rate of pre-training
+
+    @property
+    def needs_bias(self) -> bool:
+        """Whether its attention takes the plain kernel."""
+        return self.masks_attention
+
+    @property
+    def sequences(self) -> int:
+        """In one example, each as long as the context."""
+        return 1
 
     def adapt(self, model: ModelConfig) -> ModelConfig:
         """The model as a study gives it, made fit for this objective or refused. The dial comes after.
@@ -53,7 +73,7 @@ class Objective(Config):
         return model.replace(architecture=self.architecture)
 
     def build(self, model: ModelConfig, kernels: Kernels, rngs: nnx.Rngs) -> nnx.Module:
-        """Every network that the loss needs, frozen ones too."""
+        """The networks that are trained."""
         return Network(model, kernels, rngs)
 
     def count_params(self, model: ModelConfig) -> ParamCounts:
@@ -69,12 +89,20 @@ class Objective(Config):
     def trainable(self) -> nnx.filterlib.Filter:
         return nnx.Param
 
-    def initial_state(self) -> PyTree:
+    def initial_state(self, model: ModelConfig, rows: int) -> PyTree:
         """Arrays of the objective's own, which are checkpointed with the weights."""
         return {}
 
     def next_state(self, state: PyTree, loss: Loss) -> PyTree:
         return state
+
+    def prepare(self, store: Any, backstage: Backstage) -> Data:
+        """Called once, before a run starts or resumes."""
+        return store
+
+    def renew(self, data: Data, step: int, state: TrainState) -> PyTree | None:
+        """Before each step, an on-policy method may draw samples, and return them as its new state."""
+        return None
 
     @abstractmethod
     def blank_batch(self, model: ModelConfig, rows: int) -> Batch:
@@ -84,7 +112,7 @@ class Objective(Config):
     def batch(
         self,
         model: ModelConfig,
-        store: TokenStore,
+        store: Data,
         seed: int,
         examples: Int[np.ndarray, " rows"],
         state: TrainState,
@@ -98,16 +126,60 @@ class Objective(Config):
     def loss(self, network: Any, batch: Batch, state: PyTree) -> Loss: ...
 
     @abstractmethod
-    def held_out(self, model: ModelConfig, store: TokenStore) -> Batch:
+    def held_out(self, model: ModelConfig, store: Data) -> Batch:
         """All the evaluation text, as one batch."""
 
-    def scores(self, loss: Loss, store: TokenStore) -> dict[str, float]:
+    def scores(self, loss: Loss, store: Data) -> dict[str, float]:
         """Columns of the table, from the sums over the evaluation text."""
         return {"loss": float(loss.total / loss.weight)}
 
-    @abstractmethod
-    def flops_per_example(self, model: ModelConfig) -> int: ...
+    def examine(self, data: Data, state: TrainState) -> dict[str, float]:
+        """More columns, from work outside the step. In an evaluation, `flops` adds to the row's."""
+        return {}
 
     @abstractmethod
-    def tokens_per_epoch(self, model: ModelConfig, store: TokenStore) -> int:
+    def flops_per_example(self, model: ModelConfig) -> int:
+        """If every weight trains."""
+
+    @abstractmethod
+    def tokens_per_epoch(self, model: ModelConfig, store: Data) -> int:
         """How many tokens a run reads before any comes round again."""
+
+    # The rest matters only to later stages.
+
+    def among(self, roles: Collection[str]) -> Self:
+        """The objective of a stage that names models in these roles, such as "teacher"."""
+        if roles:
+            raise UserError(f"The objective {self.name} has no use for a {min(roles)}.")
+        return self
+
+    def require_suits(self, role: str, trained_by: "Objective", other: ModelConfig) -> None:
+        """Refuses a model that cannot play this role."""
+
+    def frozen_roles(self) -> tuple[str, ...]:
+        """Those whose networks the loss finds as `network.ROLE`. The "reference" is the parent."""
+        return ()
+
+    def role_flops(self, role: str, other: ModelConfig, model: ModelConfig) -> int:
+        """What the model in this role computes for each example."""
+        passes = self.sequences * (role in self.frozen_roles())
+        return passes * forward_flops(other, model.context, causal_pairs(model.context))
+
+    def reach(self, model: ModelConfig) -> Reach:
+        return Reach(self.sequences * model.context, self.sequences * model.context)
+
+    def scoring_flops(self, model: ModelConfig) -> int:
+        """Of one held-out example."""
+        return self.flops_per_example(model) // TRAINING_PASSES
+
+    def compiled_part(self) -> Self:
+        """With the settings that `loss` does not read set to constants, so that runs share a program."""
+        return self
+
+    def columns(self) -> dict[str, Any]:
+        """Settings that the analysis reads from the table."""
+        return {}
+
+    def toy(self) -> Self:
+        """For a rehearsal."""
+        return self

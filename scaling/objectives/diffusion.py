@@ -18,8 +18,8 @@ from scaling.model.head_loss import PerToken
 from scaling.model.network import Network, Tokens
 from scaling.objectives.base import Loss
 from scaling.objectives.chosen import Chosen
-from scaling.objectives.packed import HELD_OUT_SEED, Numbers, Packed, Windows
-from scaling.objectives.replies import Replies, tokens_read
+from scaling.objectives.packed import HELD_OUT_SEED, Numbers, Packed, Windows, tokens_read
+from scaling.objectives.replies import Replies
 from scaling.train.state import TrainState
 
 GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio

@@ -21,8 +21,7 @@ from scaling.model.layers import linear
 from scaling.model.network import Network, Tokens
 from scaling.objectives.base import Loss
 from scaling.objectives.chosen import Chosen, Keys, how_many, split_each
-from scaling.objectives.packed import HELD_OUT_SEED, Numbers, Packed, Windows, cut_windows
-from scaling.objectives.replies import tokens_read
+from scaling.objectives.packed import HELD_OUT_SEED, Numbers, Packed, Windows, cut_windows, tokens_read
 from scaling.train.state import TrainState
 
 MASKED, RANDOM = 0.8, 0.1  # of the chosen tokens. The rest stay as they are

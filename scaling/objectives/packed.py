@@ -87,5 +87,10 @@ def cut_windows(
     return Windows(tokens, scored, scored & (tokens[:, 1:] != end_of_text))
 
 
+def tokens_read(batch: Windows) -> Int[Array, ""]:
+    """A row counts whole, however little of it is scored, since that is what it costs."""
+    return jax.numpy.any(batch.scored, axis=1).sum() * batch.scored.shape[1]
+
+
 def _seeded(windows: Windows, seed: int, numbers: Numbers | None) -> Windows:
     return windows if numbers is None else windows._replace(seeds=seeds_of(numbers, seed))

@@ -25,8 +25,7 @@ from scaling.model.network import Network, Tokens
 from scaling.model.stack import Stack
 from scaling.objectives.base import Loss
 from scaling.objectives.chosen import Chosen, how_many, split_each
-from scaling.objectives.packed import Numbers, Packed, Windows
-from scaling.objectives.replies import tokens_read
+from scaling.objectives.packed import Numbers, Packed, Windows, tokens_read
 
 
 class Electra(Network):

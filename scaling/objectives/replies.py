@@ -1,8 +1,7 @@
 """Next-token prediction on the replies to a task's problems. The questions are read, and not scored."""
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PyTree, UInt
+from jaxtyping import Int, PyTree, UInt
 
 from scaling.data.order import shuffled
 from scaling.data.store import TokenStore
@@ -10,7 +9,7 @@ from scaling.model.config import ModelConfig
 from scaling.model.network import Network
 from scaling.objectives.base import Loss, Objective
 from scaling.objectives.causal import Causal
-from scaling.objectives.packed import Windows
+from scaling.objectives.packed import Windows, tokens_read
 from scaling.train.state import TrainState
 
 
@@ -43,11 +42,6 @@ class Replies(Causal):
 
     def tokens_per_epoch(self, model: ModelConfig, store: TokenStore) -> int:
         return _problems(store.train_ends) * model.context
-
-
-def tokens_read(batch: Windows) -> Int[Array, ""]:
-    """A problem counts as a whole row, which is what it costs."""
-    return jnp.any(batch.scored, axis=1).sum() * batch.scored.shape[1]
 
 
 def _problems(ends: Int[np.ndarray, " documents+1"]) -> int:

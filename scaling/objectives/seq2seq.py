@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key, PyTree
 
+from scaling.accounting.adapters import Reach
 from scaling.accounting.flops import TRAINING_PASSES, encoder_decoder_flops
 from scaling.errors import UserError
 from scaling.model.config import Architecture, ModelConfig
@@ -60,6 +61,10 @@ class Seq2Seq(Packed):
 
     def flops_per_example(self, model: ModelConfig) -> int:
         return TRAINING_PASSES * encoder_decoder_flops(model, *self.lengths(model.context))
+
+    def reach(self, model: ModelConfig) -> Reach:
+        source, target = self.lengths(model.context)
+        return Reach(target, target, source)
 
 
 def text_of(windows: Windows) -> Tokens:

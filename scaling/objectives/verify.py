@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from scaling.model.network import Network
 from scaling.objectives.base import Loss
-from scaling.objectives.packed import Windows
-from scaling.objectives.replies import Replies, tokens_read
+from scaling.objectives.packed import Windows, tokens_read
+from scaling.objectives.replies import Replies
 
 
 class Verify(Replies):

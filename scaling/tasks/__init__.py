@@ -11,9 +11,9 @@ from scaling.tasks.generated import Generated
 from scaling.tasks.modular import Modular
 from scaling.tasks.multiplication import Multiplication
 
-__all__ = ["TASKS", "AnyTask", "Generated", "GeneratedTask", "Problem", "Task", "Verdict"]
+__all__ = ["TASKS", "Generated", "GeneratedTask", "Problem", "Task", "Verdict"]
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, type[Generated]] = {
     "modular": Modular,
     "addition": Addition,
     "multiplication": Multiplication,
@@ -29,12 +29,4 @@ def _named_task(settings: Any, info: ValidationInfo) -> Any:
     return TASKS[one_of(TASKS)(str(settings["name"]))].model_validate(settings, context=info.context)
 
 
-def _generated_task(settings: Any, info: ValidationInfo) -> Any:
-    task = _named_task(settings, info)
-    if isinstance(task, Task) and not isinstance(task, Generated):
-        raise ValueError(f"only a generated task can be trained on, and {task.name} is not one")
-    return task
-
-
-type AnyTask = Annotated[SerializeAsAny[Task], BeforeValidator(_named_task)]
-type GeneratedTask = Annotated[SerializeAsAny[Generated], BeforeValidator(_generated_task)]
+type GeneratedTask = Annotated[SerializeAsAny[Generated], BeforeValidator(_named_task)]

@@ -8,12 +8,15 @@ import numpy as np
 from etils import epath
 
 from scaling.config import digest
+from scaling.data.codecs import open_codec
+from scaling.data.run_codec import RunCodec
 from scaling.data.store import MANIFEST, TOKENIZER
-from scaling.data.tokenizers import Tokenizer, load_tokenizer
+from scaling.data.tokenizers import Tokenizer, load_tokenizer, parse_tokenizer
 from scaling.errors import UserError
 from scaling.files import locate, names_in, read_record
 from scaling.model.kernels import Kernels
-from scaling.model.language_model import Arrays
+from scaling.model.language_model import Arrays, TextCodec
+from scaling.model.quantization import unpack
 from scaling.train.checkpoints import CONTENTS, load_weights
 from scaling.train.folder import RunFolder
 from scaling.train.run import Recipe
@@ -39,10 +42,13 @@ class FinishedRun:
             raise UserError(f"The run {folder.name} has not finished. Wait for its sweep, or run that again.")
         if result.status != "done":
             raise UserError(f"The run {folder.name} diverged, so it has no weights: {result.reason}.")
-        if not (folder.weights / CONTENTS).exists():
-            raise UserError(f"The run's weights, {folder.weights}, are gone.")
         self.folder, self.result, self._record = folder, result, read_record(folder.config)
         self.recipe = Recipe.model_validate(self._record["recipe"])
+        if not self.recipe.trains and not self.recipe.quantize:
+            raise UserError(f"The run {folder.name} only scored its parent, so it has no weights of its own.")
+        self._stamp = folder.weights / CONTENTS if self.recipe.trains else folder.packed
+        if not self._stamp.exists():
+            raise UserError(f"The run's weights, {self._stamp}, are gone.")
 
     @cached_property
     def store(self) -> epath.Path:
@@ -57,28 +63,50 @@ class FinishedRun:
         )
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def codec(self) -> TextCodec:
+        if "sources" in self._record:  # a later stage, which keeps a copy of its parent's
+            return open_codec(self.folder.tokenizer)
         tokenizer = load_tokenizer(self.store / TOKENIZER)
         if tokenizer.digest() != self._record["tokenizer"]:
             raise UserError(f"{self.store / TOKENIZER} is not the tokenizer that {self.folder.name} had.")
-        return tokenizer
+        return RunCodec(tokenizer)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return parse_tokenizer(self.codec.vocabulary)
 
     @property
     def task(self) -> dict[str, Any] | None:
         return read_record(self.store / MANIFEST).get("task")
 
     @property
+    def sources(self) -> list[Any]:
+        """The names of all that a later stage builds on."""
+        return [self._record["parent"], *self._record.get("sources", ())]
+
+    @property
+    def flops(self) -> int | None:
+        """With those of its parents, if they are known."""
+        earlier = self._record.get("parent_flops", 0)
+        return None if earlier is None else earlier + self.result.flops * self.recipe.trains
+
+    @property
     def identity(self) -> str:
         """Trained again, a run may come to other bits. Orbax then gives its files other names."""
-        return digest(self.folder.name, read_record(self.folder.weights / CONTENTS))
+        return digest(
+            self.folder.name, read_record(self._stamp) if self.recipe.trains else self.result.scores
+        )
 
     def read_weights(self) -> Arrays:
         """Of all that the objective builds."""
-        state = jax.eval_shape(Steps(self.recipe, Kernels()).initialize, np.int32(0))
+        if not self.recipe.trains:
+            return unpack(self.folder.packed.read_bytes())
+        steps = Steps(self.recipe, Kernels())
+        shapes = jax.eval_shape(lambda seed: steps.release(steps.initialize(seed)), np.int32(0))
         device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         like = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=device)
-            for name, array in (state.weights | state.frozen).items()
+            for name, array in shapes.items()
         }
         weights = load_weights(self.folder.weights, like)
         if missing := sorted(like.keys() - weights.keys()):

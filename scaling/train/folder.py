@@ -54,6 +54,14 @@ class RunFolder(NamedTuple):
         return self.path / "weights"
 
     @property
+    def packed(self) -> epath.Path:
+        return self.path / "packed.safetensors"
+
+    @property
+    def tokenizer(self) -> epath.Path:
+        return self.path / "tokenizer"
+
+    @property
     def samples(self) -> epath.Path:
         return self.path / "samples"
 

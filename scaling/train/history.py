@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 LOST_PROGRESS = 0.2  # a run has diverged if it ends having lost this share of all that it had learnt
+WORSE_THAN_PARENT = 0.5  # or, if it began from a parent, with a loss so much higher than at first
 
 
 @dataclass
@@ -34,17 +35,24 @@ class History:
             self.columns["loss"][-1] + self.columns["gradient_norm"][-1]
         )
 
-    def divergence(self) -> str | None:
+    def divergence(self, descends: bool = True, inherits: bool = False) -> str | None:
         """Why a finished run must be kept out of fits, if it must."""
+        if not self.steps:
+            return None
         losses = np.array(self.columns["loss"])
         if not (finite := np.isfinite(losses + self.columns["gradient_norm"])).all():
             return f"the loss or its gradient was not finite at step {finite.argmin() + 1}"
+        if not descends:
+            return None
         window = min(len(losses), max(10, len(losses) // 20))
         stretches = losses[len(losses) % window :].reshape(-1, window)
         means = stretches.mean(axis=1)
         best, last = min(losses[0], means.min()), means[-1]
         # Batches differ. Steps from one to the next show by how much, and a trend or a spike hardly enters.
         noise = np.median(np.abs(np.diff(losses))) / math.sqrt(window) if len(losses) > 1 else 0
-        if last - best > LOST_PROGRESS * (losses[0] - best) + min(5 * noise, 0.25 * best) + 0.01 * best:
+        allowed = LOST_PROGRESS * (losses[0] - best) + min(5 * noise, 0.25 * best) + 0.01 * best
+        if inherits:  # a parent may have little left to learn, and may know some batches by heart
+            best, allowed = means[0], WORSE_THAN_PARENT * means[0] + 5 * noise
+        if last - best > allowed:
             return f"the training loss ended at {last:.3g} after it had been {best:.3g}"
         return None

@@ -59,7 +59,11 @@ def fitting_layouts(recipe: Recipe, execution: Execution, machine: Machine) -> l
     """Every layout that should fit in memory, the fastest first."""
     model, precision, limit = recipe.model, recipe.training.precision, memory_limit(execution, machine)
     memory = recipe.memory
-    attention = choose_attention(machine.platform, precision, model, recipe.objective.masks_attention)
+    kernels = {
+        choose_attention(machine.platform, precision, one, recipe.objective.needs_bias)
+        for one in (model, *recipe.frozen_cast.values())
+    }
+    attention = kernels.pop() if len(kernels) == 1 else "plain"
     least_chunks = min(LOSS_CHUNKS, model.context, model.vocab_size / SMALL_VOCABULARY)
     chunks = next(n for n in _divisors(model.context) if n >= least_chunks)
     efficient_rows = 1 if machine.platform == "cpu" else EFFICIENT_TOKENS / model.context
@@ -93,11 +97,12 @@ def mesh_shapes(recipe: Recipe, mesh: MeshConfig, machine: Machine) -> list[tupl
         raise UserError(
             f"execution.mesh is impossible: it needs {mesh.least_devices} devices and has {devices}."
         )
-    if model.kv_heads % mesh.tensor or model.ffn % mesh.tensor:
-        raise UserError(
-            f"execution.mesh is impossible: tensor ({mesh.tensor}) must divide the {model.kv_heads} "
-            f"key-value heads and the feed-forward width {model.ffn} of the model of width {model.width}."
-        )
+    for one in (model, *recipe.frozen_cast.values()):
+        if one.kv_heads % mesh.tensor or one.ffn % mesh.tensor:
+            raise UserError(
+                f"execution.mesh is impossible: tensor ({mesh.tensor}) must divide the {one.kv_heads} "
+                f"key-value heads and the feed-forward width {one.ffn} of the model of width {one.width}."
+            )
     if machine.hosts > 1 and (
         devices % mesh.least_devices or (mesh.data and mesh.fsdp and mesh.least_devices < devices)
     ):

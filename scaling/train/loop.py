@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
@@ -11,34 +12,24 @@ import jax
 import numpy as np
 from etils import epath
 
-from scaling.data.store import TokenStore
 from scaling.files import write_atomically, write_record
-from scaling.train.checkpoints import Saver, load_weights, restore
+from scaling.model.language_model import LanguageModel
+from scaling.objectives.base import Data
+from scaling.train.backstage import RunBackstage
+from scaling.train.checkpoints import Saver, restore
 from scaling.train.folder import Result, RunFolder
 from scaling.train.history import History
 from scaling.train.hosts import from_leader, is_leader
 from scaling.train.positions import Positions, by_position
-from scaling.train.run import Run
+from scaling.train.run import Run, Store
 from scaling.train.schedule import learning_rate
 from scaling.train.shelves import Shelves
 from scaling.train.state import TrainState
-from scaling.train.trainer import Trainer, Wish
+from scaling.train.trainer import Trainer, Wish, put_like
+from scaling.train.watcher import Watcher
 
 STEPS_IN_FLIGHT = 3  # metrics are read this late, so that the devices never wait for the host
-SLOW_STEP_SECONDS = (
-    0.25  # for these one is enough, and more would delay the save after a warning of preemption
-)
-
-
-class Watcher:
-    """Hears how a run goes."""
-
-    def say(self, message: str) -> None: ...
-
-    def step(self, history: History) -> None: ...
-
-    def ended(self, result: Result) -> None:
-        """Called on the leader once the result is on file, by when the next run may have begun."""
+SLOW_STEP_SECONDS = 0.25  # for these one is enough, and more would delay the save on preemption
 
 
 @dataclass(frozen=True)
@@ -46,38 +37,52 @@ class Loop:
     """Takes runs of one shape through their steps, while `saver` writes behind it."""
 
     trainer: Trainer
-    store: TokenStore
+    store: Store
     root: epath.Path
     saver: Saver
     checkpoint_seconds: float = 600
     stop: Event = field(default_factory=Event)
     """Set on any host, it makes all of them save and raise KeyboardInterrupt."""
 
-    def train(self, run: Run, watcher: Watcher, share_trunk: bool = True) -> Result:
-        """A branch is the same loop as a run from scratch. It only starts from a sibling's state."""
+    def train(
+        self,
+        run: Run,
+        watcher: Watcher,
+        share_trunk: bool = True,
+        cast: Mapping[str, LanguageModel] | None = None,
+    ) -> Result:
+        """A branch is the same loop as a run from scratch. It only starts from a sibling's state.
+
+        A later stage has a `cast`: its "parent", and the models in its other roles.
+        """
         folder, trunk = RunFolder(self.root, run.name(self.store)), run.trunk_name(self.store)
         shelves = Shelves(run, self.root / "trunks" / trunk if share_trunk else folder.checkpoints, folder)
         if is_leader():
-            data = {"corpus": self.store.manifest.corpus, "tokenizer": self.store.manifest.tokenizer}
-            write_record(folder.config, {"trunk": trunk, **data, **run.model_dump(mode="json")})
+            text = {"corpus": self.store.manifest.corpus, "tokenizer": self.store.manifest.tokenizer}
+            earlier = (
+                {"parent_flops": cast["parent"].training.get("train_flops")} if cast and run.parent else {}
+            )
+            write_record(folder.config, {"trunk": trunk, **text, **earlier, **run.model_dump(mode="json")})
 
+        backstage = RunBackstage(run, folder, self.store, self.trainer, cast or {}, watcher.note)
+        data = run.recipe.objective.prepare(self.store, backstage)
+        state, history = backstage.first_state(), History()
         if start := from_leader(partial(shelves.best_start, watcher.say)):
-            state, history = restore(self.root / start, self.trainer.abstract_state)
-        else:
-            state, history = self._first_state(run), History()
+            frozen, state = state.frozen, None  # two whole states may not fit
+            saved, history = restore(self.root / start, self.trainer.abstract_state._replace(frozen={}))
+            state = saved._replace(frozen=frozen)
 
         first_step, earlier_seconds = history.steps, history.seconds
         while history.steps < run.steps and not history.broke:
-            state, wish = self._advance(run, state, history, watcher)
+            state, wish = self._advance(run, data, state, history, watcher)
             if history.steps < run.steps:
                 shelves.save(self.saver, state, history)
                 if wish == Wish.STOP:
                     raise KeyboardInterrupt
 
         taken = history.steps - first_step
-        result, positions = self._measure(
-            run, state, history, (history.seconds - earlier_seconds) / taken if taken else None
-        )
+        pace = (history.seconds - earlier_seconds) / taken if taken else None
+        result, positions = self._measure(run, data, state, history, pace)
 
         def conclude() -> None:
             write_atomically(folder.metrics, history.as_csv())
@@ -87,24 +92,15 @@ class Loop:
             shelves.tidy()
             watcher.ended(result)
 
-        if result.status == "done":
-            self.saver.save(folder.weights, state.weights | state.frozen, then=conclude)
+        if result.status == "done" and run.recipe.trains:
+            self.saver.save(folder.weights, self.trainer.steps.release(state), then=conclude)
         else:
             self.saver.wait()
             from_leader(conclude)
         return result
 
-    def _first_state(self, run: Run) -> TrainState:
-        state = self.trainer.initialize(run.recipe.seed)
-        if run.parent is None:
-            return state
-        self.saver.wait()  # it may still be writing the parent
-        inherited = load_weights(RunFolder(self.root, run.parent).weights, state.weights | state.frozen)
-        weights, frozen = ({name: inherited.get(name, new) for name, new in own.items()} for own in state[:2])
-        return state._replace(weights=weights, frozen=frozen)
-
     def _advance(
-        self, run: Run, state: TrainState, history: History, watcher: Watcher
+        self, run: Run, data: Data, state: TrainState, history: History, watcher: Watcher
     ) -> tuple[TrainState, Wish]:
         """Takes steps and extends `history`, up to the fork, the end, a pause or a non-finite loss."""
         recipe, in_flight, started, agreed = run.recipe, deque(), time.monotonic(), Wish.GO_ON
@@ -124,7 +120,9 @@ class Loop:
         first, alone = history.steps, jax.process_count() == 1
         for step in range(first, run.fork if first < run.fork else run.steps):
             examples = step * recipe.rows + self.trainer.own_rows
-            batch = recipe.objective.batch(recipe.model, self.store, recipe.seed, examples, state)
+            if (renewed := recipe.objective.renew(data, step, state)) is not None:
+                state = state._replace(objective=put_like(renewed, state.objective))
+            batch = recipe.objective.batch(recipe.model, data, run.order_seed, examples, state)
             rate = learning_rate(run, step)
             state, *measured = self.trainer.step(state, batch, rate, wish())
             in_flight.append((rate, measured))
@@ -141,24 +139,32 @@ class Loop:
         return state, agreed
 
     def _measure(
-        self, run: Run, state: TrainState, history: History, pace: float | None
+        self, run: Run, data: Data, state: TrainState, history: History, pace: float | None
     ) -> tuple[Result, Positions]:
-        objective, model, trainer = run.recipe.objective, run.recipe.model, self.trainer
-        reason, scores, positions = history.divergence(), {}, {}
+        recipe, objective, trainer = run.recipe, run.recipe.objective, self.trainer
+        reason, scores, positions = history.divergence(objective.descends, bool(run.parent)), {}, {}
+        tokens, flops = int(sum(history.columns.get("tokens", ()))), history.steps * recipe.flops_per_step
+        epoch = objective.tokens_per_epoch(recipe.model, data)
         if reason is None:
-            loss = trainer.evaluate(state, objective.held_out(model, self.store))
-            scores, positions = objective.scores(loss, self.store), by_position(loss)
+            loss = trainer.evaluate(state, examples := objective.held_out(recipe.model, data))
+            scores, positions = objective.scores(loss, data), by_position(loss)
+            if all(map(math.isfinite, scores.values())):
+                scores |= objective.examine(data, state)
             if not all(map(math.isfinite, scores.values())):
                 reason, scores, positions = "the held-out loss was not finite", {}, {}
-        tokens = int(sum(history.columns["tokens"]))
+            examining = int(scores.pop("flops", 0))
+            if not recipe.trains:  # then scoring is all its work
+                each = objective.scoring_flops(recipe.model) + sum(recipe.cast_flops.values())
+                tokens = epoch = int(loss.metrics["tokens"])
+                flops = len(jax.tree.leaves(examples)[0]) * each + examining
         result = Result(
             status="diverged" if reason else "done",
             reason=reason,
             scores=scores,
             steps=history.steps,
             tokens=tokens,
-            unique_tokens=min(tokens, objective.tokens_per_epoch(model, self.store)),
-            flops=history.steps * run.recipe.flops_per_step,
+            unique_tokens=min(tokens, epoch),
+            flops=flops,
             seconds=history.seconds,
             seconds_per_step=pace,
             devices=trainer.mesh.size,

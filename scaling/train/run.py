@@ -4,11 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
+from scaling.accounting.adapters import adapter_flops, adapter_params
 from scaling.accounting.memory import Footprint
-from scaling.accounting.params import ParamCounts
-from scaling.config import BY_RULE, Config, Count, CountOrZero, digest, one_of
+from scaling.accounting.params import ParamCounts, count_params
+from scaling.config import BY_RULE, Config, Count, CountOrZero, Seed, digest, later, one_of
+from scaling.data.examples.store import ExampleStore
 from scaling.data.store import TokenStore
 from scaling.model.config import ModelConfig
+from scaling.model.lora import Lora
+from scaling.model.quantization import Quantize
 from scaling.objectives import OBJECTIVES, Causal, Objective
 from scaling.train.optimizer import OptimizerConfig
 
@@ -24,8 +28,8 @@ def _named_objective(settings: Any, info: ValidationInfo) -> Any:
     return OBJECTIVES[name].model_validate(settings, context=info.context)
 
 
+type Store = TokenStore | ExampleStore
 type AnyObjective = Annotated[SerializeAsAny[Objective], BeforeValidator(_named_objective)]
-type Seed = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 
 
 class TrainingConfig(Config):
@@ -44,17 +48,37 @@ class Recipe(Config):
     training: TrainingConfig
     seed: Seed = 0
 
+    # Of later stages.
+    trains: bool = later(True)  # an evaluation only scores the weights that it is given
+    lora: Lora | None = later(None)
+    quantize: Quantize | None = later(None)  # the parent's weights, before anything else
+    cast: tuple[tuple[str, ModelConfig], ...] = later(())  # the other models, such as a teacher, by role
+
     @property
     def counts(self) -> ParamCounts:
         return self.objective.count_params(self.model)
 
     @property
+    def frozen_cast(self) -> dict[str, ModelConfig]:
+        """Those that are part of the step."""
+        return {role: model for role, model in self.cast if role in self.objective.frozen_roles()}
+
+    @property
+    def trained_params(self) -> int | None:
+        """None if every weight trains."""
+        if not self.trains:
+            return 0
+        return self.lora and adapter_params(self.lora, self.model) + self.model.width * self.model.scalar_head
+
+    @property
     def memory(self) -> Footprint:
-        return Footprint(self.model, self.counts, self.training.precision)
+        others = sum(count_params(model).params_total for model in self.frozen_cast.values())
+        rest = self.trained_params, others, self.objective.sequences
+        return Footprint(self.model, self.counts, self.training.precision, *rest)
 
     @property
     def rows(self) -> int:
-        return self.training.batch_tokens // self.model.context
+        return self.training.batch_tokens // (self.model.context * self.objective.sequences)
 
     @property
     def warmup_steps(self) -> int:
@@ -62,18 +86,32 @@ class Recipe(Config):
 
     @property
     def flops_per_step(self) -> int:
-        return self.rows * self.objective.flops_per_example(self.model)
+        own = self.objective.flops_per_example(self.model)
+        if self.lora:
+            own += adapter_flops(self.lora, self.model, self.objective.reach(self.model))
+        return self.rows * (own + sum(self.cast_flops.values()))
+
+    @property
+    def cast_flops(self) -> dict[str, int]:
+        """For one example."""
+        return {role: self.objective.role_flops(role, other, self.model) for role, other in self.cast}
 
 
 class Run(Config):
     recipe: Recipe
-    steps: Count
-    parent: str | None = None  # the name of the run whose final weights this one starts from
+    steps: CountOrZero
+    parent: str | None = None  # the name of the model whose weights this one starts from
+    sources: tuple[tuple[str, str], ...] = later(())  # the names of its tokenizer and its cast, by role
 
     @property
     def fork(self) -> int:
         """How many steps are the trunk's. The rest are this run's own cooldown."""
-        return self.steps - max(1, round(self.steps * self.recipe.training.cooldown))
+        return max(0, self.steps - max(1, round(self.steps * self.recipe.training.cooldown)))
+
+    @property
+    def order_seed(self) -> int:
+        """On the same data, a child must not meet its parent's batches again in the same order."""
+        return self.recipe.seed ^ 2**30 if self.parent else self.recipe.seed
 
     @property
     def tokens(self) -> int:
@@ -87,11 +125,11 @@ class Run(Config):
     def trunk(self) -> str:
         """Equal for runs that, on the same data, take the same steps until the first of them forks."""
         recipe = self.recipe.model_dump(mode="json", exclude={"training": {"cooldown"}})
-        return digest(NUMERICS_VERSION, recipe, self.parent)
+        return digest(NUMERICS_VERSION, recipe, self.parent, *self.sources)
 
-    def trunk_name(self, store: TokenStore) -> str:
+    def trunk_name(self, store: Store) -> str:
         return "t" + digest(self.trunk, store.manifest.corpus, store.manifest.tokenizer)
 
-    def name(self, store: TokenStore) -> str:
+    def name(self, store: Store) -> str:
         # The letter keeps a spreadsheet from reading a name such as 12e345678901 as a number.
         return "r" + digest(self.trunk_name(store), self.fork, self.steps)

@@ -32,9 +32,9 @@ class Shelves:
 
     def save(self, saver: Saver, state: TrainState, history: History) -> None:
         step, fork = history.steps, self._run.fork
-        if step == fork or (
-            step < fork and history.broke
-        ):  # a broken trunk, so that no sibling trains it again
+        state = state._replace(frozen={})  # they are read from their own runs again
+        # A trunk that broke is kept too, so that no sibling trains it again.
+        if step == fork or (step < fork and history.broke):
             return saver.save(self._forks / str(step), state, history)
         shelf = self._latest if step < fork else self._cooldown
 

@@ -1,12 +1,16 @@
 """The pure functions of training. They know nothing of devices, files or the schedule."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Float, Int
 
 from scaling.model.kernels import Kernels
+from scaling.model.network import Network, named_weights
 from scaling.objectives.base import Batch, Loss
 from scaling.train.optimizer import Axes, build_optimizer
 from scaling.train.run import Recipe
@@ -17,23 +21,28 @@ type Weights = dict[str, Array]
 
 class Steps:
     def __init__(self, recipe: Recipe, kernels: Kernels) -> None:
-        self.objective = recipe.objective
-        self._build = lambda seed: self.objective.build(recipe.model, kernels, nnx.Rngs(jax.random.key(seed)))
+        self.objective, self._recipe, self._kernels = recipe.objective, recipe, kernels
         self._graph, trainable, frozen = self._split(nnx.eval_shape(lambda: self._build(0)))
-        self._paths = {_name(path): path for path, _ in [*trainable, *frozen]}
-        self.axes: Axes = {_name(path): getattr(weight, "axes", ()) for path, weight in [*trainable, *frozen]}
-        trained_axes = {_name(path): self.axes[_name(path)] for path, _ in trainable}
+        self.axes: Axes = {name: getattr(weight, "axes", ()) for name, weight in (trainable | frozen).items()}
+        trained_axes = {name: self.axes[name] for name in trainable}
         self.optimizer = build_optimizer(recipe.optimizer, trained_axes, kernels.dtype)
 
     def initialize(self, seed: Int[Array, ""]) -> TrainState:
         _, *groups = self._split(self._build(seed))
-        weights, frozen = ({_name(path): weight[...] for path, weight in group} for group in groups)
-        return TrainState(weights, frozen, self.optimizer.init(weights), self.objective.initial_state())
+        weights, frozen = ({name: weight[...] for name, weight in group.items()} for group in groups)
+        own = self.objective.initial_state(self._recipe.model, self._recipe.rows)
+        return TrainState(weights, frozen, self.optimizer.init(weights), own)
 
     def network(self, weights: Weights) -> nnx.Module:
-        return nnx.merge(
-            self._graph, nnx.from_flat_state({self._paths[name]: w for name, w in weights.items()})
-        )
+        return nnx.merge(self._graph, unflatten_dict(weights, sep="/"))
+
+    def release(self, state: TrainState) -> Weights:
+        """The model that a run leaves: without the frozen networks beside it, and with adapters merged."""
+        cast, lora = self._recipe.frozen_cast, self._recipe.lora
+        own = {
+            name: w for name, w in (state.weights | state.frozen).items() if name.split("/")[0] not in cast
+        }
+        return lora.merged(own) if lora else own
 
     def evaluate(self, state: TrainState, batch: Batch) -> Loss:
         return self.objective.loss(self.network(state.weights | state.frozen), batch, state.objective)
@@ -67,13 +76,23 @@ class Steps:
         gradient, loss = sums
         return optax.tree.scale(1 / _nonzero(loss.weight), gradient), loss
 
-    def _split(self, network: nnx.Module) -> tuple[nnx.GraphDef, nnx.FlatState, nnx.FlatState]:
-        graph, trainable, frozen = nnx.split(network, self.objective.trainable(), ...)
-        return graph, nnx.to_flat_state(trainable), nnx.to_flat_state(frozen)
+    def _build(self, seed: int | Int[Array, ""]) -> nnx.Module:
+        recipe, rngs = self._recipe, nnx.Rngs(jax.random.key(seed))
+        network: Any = self.objective.build(recipe.model, self._kernels, rngs)
+        if recipe.lora:
+            recipe.lora.attach(network, rngs)
+        for role, model in recipe.frozen_cast.items():
+            setattr(network, role, Network(model, self._kernels, rngs))
+        return network
 
-
-def _name(path: tuple) -> str:
-    return "/".join(map(str, path))
+    def _split(self, network: nnx.Module) -> tuple[nnx.GraphDef, dict[str, Any], dict[str, Any]]:
+        recipe = self._recipe
+        chosen = (
+            nnx.Any(nnx.LoRAParam, nnx.PathContains("scalar")) if recipe.lora else self.objective.trainable()
+        )
+        in_cast = nnx.Any(*map(nnx.PathContains, recipe.frozen_cast))
+        graph, trainable, frozen = nnx.split(network, nnx.All(recipe.trains, chosen, nnx.Not(in_cast)), ...)
+        return graph, named_weights(trainable), named_weights(frozen)
 
 
 def _nonzero(weight: Float[Array, ""]) -> Float[Array, ""]:

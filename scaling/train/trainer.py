@@ -1,9 +1,9 @@
 """The steps of one model shape, compiled for a mesh."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from enum import IntEnum
 from operator import itemgetter
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PyTree
 
 from scaling.accounting.memory import Layout
 from scaling.files import cache_folder
-from scaling.model.kernels import ROW_AXES, Kernels
+from scaling.model.kernels import ROW_AXES, Kernels, products_in
 from scaling.objectives.base import Batch, Loss
 from scaling.train.layout import DoesNotFit, Execution, Machine, fitting_layouts, memory_limit
 from scaling.train.mesh import make_mesh, shardings
@@ -61,6 +61,7 @@ class Trainer:
         self._own_slots = np.arange(0, recipe.rows, len(at_once))[:, None] + self._own_at_once
         self.own_rows: Int[np.ndarray, " rows"] = self._own_slots[self._own_slots < recipe.rows]
         """The rows of each batch that this host has to read."""
+        self._mapped: dict[Any, Callable] = {}
 
     def trace_step(self) -> jax.stages.Traced:
         def step(state: TrainState, batch: Batch, rate: Array, wishes: Array) -> tuple:
@@ -80,25 +81,20 @@ class Trainer:
             out_shardings=(self.state_shardings, self._everywhere, self._everywhere),
             donate_argnums=0,
         )
-        with self._precision():
+        with products_in(self.recipe.training.precision):
             return jitted.trace(self.abstract_state, batch, np.float32(0), wishes)
 
     def compile(self) -> Self:
         # Hosts that shared out the tuning of kernels would wait for one that had the program in its cache.
-        on_gpus = self._platform == "gpu"
-        options = {"xla_gpu_shard_autotuning": False} if on_gpus and jax.process_count() > 1 else None
-        self._step = self.trace_step().lower().compile(options)
+        shared_tuning = self._platform == "gpu" and jax.process_count() > 1
+        self._options = {"xla_gpu_shard_autotuning": False} if shared_tuning else None
         initialize = jax.jit(self._initialize, out_shardings=self.state_shardings)
-        self._initialize = initialize.lower(np.int32(0)).compile(options)
+        self._initialize = initialize.lower(np.int32(0)).compile(self._options)
         blank = self.recipe.objective.blank_batch(self.recipe.model, self.layout.rows_at_once)
-        evaluate = jax.jit(
-            self.steps.evaluate,
-            in_shardings=(self.state_shardings, self._by_rows),
-            out_shardings=self._everywhere,
+        self._evaluate = self._compile_pass(self.steps.evaluate, blank)
+        self._step = (
+            self.trace_step().lower().compile(self._options) if self.recipe.trains else self._evaluate
         )
-        with self._precision():
-            lowered = evaluate.lower(self.abstract_state, jax.eval_shape(lambda: blank))
-        self._evaluate = lowered.compile(options)
         own_devices = len(self.mesh.local_devices)
         self._wishes = [_joined(np.full(own_devices, wish, np.int32), self._by_devices) for wish in Wish]
         return self
@@ -123,27 +119,51 @@ class Trainer:
 
     def evaluate(self, state: TrainState, examples: Batch) -> Loss:
         """Sums over any number of examples, added up in float64."""
+        parts = self._pass_over(self._evaluate, state, examples)
+        return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *parts)
+
+    def map(self, function: Callable[[Any, Batch], PyTree], state: TrainState, examples: Batch) -> PyTree:
+        """`function(network, batch)` gives a row for each row."""
+
+        def apply(state: TrainState, batch: Batch) -> PyTree:
+            return function(self.steps.network(state.weights | state.frozen), batch)
+
+        leaves, structure = jax.tree.flatten(examples)
+        key = function, structure, *((x.shape[1:], x.dtype) for x in leaves)
+        if key not in self._mapped:
+            self._mapped[key] = self._compile_pass(apply, examples)
+        parts = self._pass_over(self._mapped[key], state, examples)
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[: len(leaves[0])], *parts)
+
+    def _compile_pass(self, function: Callable[[TrainState, Batch], PyTree], like: Batch) -> Any:
+        rows = self.layout.rows_at_once
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), like)
+        jitted = jax.jit(
+            function, in_shardings=(self.state_shardings, self._by_rows), out_shardings=self._everywhere
+        )
+        with products_in(self.recipe.training.precision):
+            lowered = jitted.lower(self.abstract_state, batch)
+        return lowered.compile(self._options)
+
+    def _pass_over(self, program: Callable, state: TrainState, examples: Batch) -> list[PyTree]:
         size, count = self.layout.rows_at_once, len(jax.tree.leaves(examples)[0])
         padded = jax.tree.map(lambda x: _padded(x, count + -count % size), examples)
         batches = (jax.tree.map(itemgetter(i + self._own_at_once), padded) for i in range(0, count, size))
         parts = []
         for own in batches:
-            parts.append(self._evaluate(state, _joined(own, self._by_rows)))
-            # One batch is queued behind the one that runs. Simulated devices would deadlock in collectives.
-            jax.block_until_ready(parts[-1:] if self._platform == "cpu" else parts[-2:-1])
-        return jax.tree.map(lambda *sums: np.sum(sums, axis=0, dtype=np.float64), *jax.device_get(parts))
-
-    def _precision(self) -> AbstractContextManager:
-        # Accelerators otherwise round the inputs of a float32 product.
-        return jax.default_matmul_precision(
-            "highest" if self.recipe.training.precision == "float32" else None
-        )
+            # One program is queued behind the one that runs. Simulated devices would deadlock in collectives.
+            jax.block_until_ready([state, *parts[-1:]] if self._platform == "cpu" else parts[-2:-1])
+            parts.append(program(state, _joined(own, self._by_rows)))
+        return jax.device_get(parts)
 
 
 def compiled_part(recipe: Recipe) -> Recipe:
     """The recipe with all that its programs do not depend on set to a constant."""
     return recipe.replace(
         seed=0,
+        objective=recipe.objective.compiled_part(),
+        quantize=None,
+        cast=tuple(recipe.frozen_cast.items()),
         optimizer=recipe.optimizer.replace(learning_rate=1.0),
         training=recipe.training.replace(warmup_tokens=0, cooldown=0.5),
     )
@@ -182,6 +202,17 @@ def cache_compiled_programs() -> None:
 
 def _placed(array: PyTree, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def put_like(arrays: PyTree, like: PyTree) -> PyTree:
+    """Host arrays, of which every host has all, with the types and on the devices of `like`."""
+
+    def put(array: np.ndarray, old: Any) -> Array:
+        return jax.make_array_from_callback(
+            old.shape, old.sharding, lambda at: np.array(array[at], old.dtype)
+        )
+
+    return jax.tree.map(put, arrays, like)
 
 
 def _padded(rows: np.ndarray, length: int) -> np.ndarray:

@@ -7,11 +7,12 @@ from scaling.model.config import ModelConfig
 from scaling.model.dial import shape_for
 from scaling.train.checkpoints import Saver
 from scaling.train.layout import Execution
-from scaling.train.loop import Loop, Watcher
+from scaling.train.loop import Loop
 from scaling.train.mesh import this_machine
 from scaling.train.optimizer import OptimizerConfig
 from scaling.train.run import Recipe, TrainingConfig
 from scaling.train.trainer import cache_compiled_programs, compile_trainer
+from scaling.train.watcher import Watcher
 
 
 @pytest.fixture(scope="session")
@@ -60,11 +61,21 @@ def trainer(recipe, make_trainer):
 def train(store, trainer):
     """Returns the result and the steps that were really taken."""
 
-    def train(run, root, trainer=trainer, share_trunk=True, on_step=lambda step: None, say=print, **options):
+    def train(
+        run,
+        root,
+        trainer=trainer,
+        share_trunk=True,
+        on_step=lambda step: None,
+        say=print,
+        cast=None,
+        store=store,
+        **options,
+    ):
         taken, watcher = [], Watcher()
         watcher.step = lambda history: (taken.append(history.steps), on_step(history.steps))
-        watcher.say = say
+        watcher.say = watcher.note = say
         with Saver() as saver:
-            return Loop(trainer, store, root, saver, **options).train(run, watcher, share_trunk), taken
+            return Loop(trainer, store, root, saver, **options).train(run, watcher, share_trunk, cast), taken
 
     return train

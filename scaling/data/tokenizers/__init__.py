@@ -39,11 +39,14 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int, kind: str = "bpe"
     return tokenizer
 
 
-def read_tokenizer(path: epath.PathLike) -> Tokenizer:
+def parse_tokenizer(model: bytes) -> Tokenizer:
     """The content tells the format, since a store keeps either under one name."""
+    return Pipeline(model) if _is_json(model) else SentencePiece(model)
+
+
+def read_tokenizer(path: epath.PathLike) -> Tokenizer:
     try:
-        model = epath.Path(path).read_bytes()
-        return Pipeline(model) if _is_json(model) else SentencePiece(model)
+        return parse_tokenizer(epath.Path(path).read_bytes())
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise UserError(
             f"Cannot load {path} as a SentencePiece model or a tokenizer.json: {error}"

@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 from threading import Event
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from etils import epath
 from flax import nnx
 
+from experiments.models import run_model
 from scaling.objectives import Causal
 from scaling.train.checkpoints import load_weights, restore, saved_steps
 from scaling.train.folder import RunFolder
@@ -135,7 +137,7 @@ class HeadOnly(Causal):
     def trainable(self):
         return nnx.PathContains("head")
 
-    def initial_state(self):
+    def initial_state(self, model, rows):
         return {"seen": np.float32(0)}
 
     def next_state(self, state, loss):
@@ -146,14 +148,16 @@ def test_the_loop_serves_a_stage_with_a_parent(recipe, store, root, train, outco
     parent = Run(recipe=recipe, steps=20)
     train(parent, root)
     before = outcome(parent, root)
+    shutil.copytree(store.folder, root / "data" / "store")
     child = Run(recipe=recipe.replace(objective=HeadOnly(), seed=1), steps=10, parent=parent.name(store))
     tuner = make_trainer(child.recipe)
-    train(child, root, tuner)
+    train(child, root, tuner, cast={"parent": run_model(RunFolder(root, parent.name(store)))})
     assert [name for name, bits in outcome(child, root)[0].items() if bits != before[0][name]] == [
         "head/kernel"
     ]
     assert outcome(parent, root) == before
     state, _ = restore(
-        root / "trunks" / child.trunk_name(store) / "forks" / str(child.fork), tuner.abstract_state
+        root / "trunks" / child.trunk_name(store) / "forks" / str(child.fork),
+        tuner.abstract_state._replace(frozen={}),
     )
     assert state.objective["seen"] == child.fork * 128

@@ -1,0 +1,57 @@
+"""`later_stages`: all that the stages of a study show."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
+
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
+
+from analysis.counts import Counts, positive_counts
+from analysis.errors import AnalysisError
+from analysis.stages import distillation, in_context, preferences, quantization, tuning
+from analysis.stages.finding import Finding, Questions, TeacherCost
+from analysis.stages.table import read_stages
+from analysis.summary import Block, Summarised
+from analysis.tables.files import Table
+from analysis.tables.reader import REHEARSAL
+
+SIZE = TypeAdapter(Annotated[ByteSize, Field(ge=1000)])  # which also catches "4B", meant as billions
+FINDERS = [tuning.find, distillation.find, preferences.find, in_context.find, quantization.find]
+
+
+@dataclass(frozen=True, repr=False)
+class Findings(Summarised):
+    findings: dict[str, Finding]  # by title
+    notes: list[str]
+
+    def summary(self) -> list[Block]:
+        found = [block for title, one in self.findings.items() for block in (f"{title}.", *one.summary())]
+        return [*self.notes, *(found or ["No stage has finished."])]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "findings": {title: one.to_dict() for title, one in self.findings.items()},
+            "notes": self.notes,
+        }
+
+
+def later_stages(
+    table: Table, *, flops: Counts = (), teacher_cost: TeacherCost = "use", memory: Counts = ()
+) -> Findings:
+    """`flops` are budgets for a student, who pays `teacher_cost`. `memory` are budgets in bytes."""
+    if teacher_cost not in (costs := get_args(TeacherCost.__value__)):
+        raise AnalysisError(f"teacher_cost is one of {', '.join(costs)}, and not {teacher_cost!r}.")
+    questions = Questions((*positive_counts("flops", flops),), teacher_cost, _bytes(memory))
+    rows = read_stages(table)
+    notes = [REHEARSAL] if "rehearsal" in rows and any(rows["rehearsal"]) else []
+    return Findings({one.title: one for find in FINDERS for one in find(rows, questions)}, notes)
+
+
+def _bytes(sizes: Counts) -> tuple[float, ...]:
+    """The B of "4GB" is bytes, where that of a count is billions."""
+    several = [sizes] if isinstance(sizes, str | int | float) else sizes
+    try:
+        return tuple(float(SIZE.validate_python(size)) for size in several)
+    except ValidationError as error:
+        raise AnalysisError(
+            f"{error.errors()[0]['input']!r} is no memory size. Write it like 500MB or 8GiB."
+        ) from error

@@ -1,0 +1,1 @@
+"""Prompts with their replies, for the stages that follow pre-training."""

@@ -1,0 +1,16 @@
+"""An example's tokens, and which of them are the reply."""
+
+from typing import NamedTuple
+
+from scaling.model.language_model import Prompt, TextCodec
+
+
+class Marked(NamedTuple):
+    tokens: list[int]
+    scored: list[bool]  # for each token, whether the assistant wrote it
+
+
+def encode_example(codec: TextCodec, prompt: Prompt, reply: str, earlier_turns: bool = True) -> Marked:
+    """The reply closes with the token that ends it. `earlier_turns` of the assistant are scored too."""
+    given, written = codec.encode_prompt(prompt), [*codec.encode_more(reply), codec.end]
+    return Marked(given + written, [False] * len(given) + [True] * len(written))

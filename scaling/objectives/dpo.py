@@ -1,0 +1,5 @@
+from scaling.objectives.instruct import Instruct
+
+
+class Dpo(Instruct):
+    name: str = "dpo"
