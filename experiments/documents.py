@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from more_itertools import always_iterable
 from ruamel.yaml import YAML, YAMLError
 
 from experiments.stage_settings import ROLES
@@ -131,6 +132,11 @@ def anchored(document: Document, folder: Path, names: Collection[str] = ()) -> D
     """With relative paths taken from `folder`. `names` are of variants and stages, and so are no paths."""
     named = {key: document[key] for key in NAMED if isinstance(document.get(key), dict)}
     names = names or {"base", *(name for section in named.values() for name in section)}
+    if plugins := document.get("plugins"):
+        listed = map(str, always_iterable(plugins))
+        document = document | {
+            "plugins": [_absolute(one, folder) if one.endswith(".py") else one for one in listed]
+        }
     for role in SELECTIONS:
         if isinstance(own := document.get(role), dict) and own.get("of"):
             models = own["of"] if isinstance(own["of"], list) else [own["of"]]

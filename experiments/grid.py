@@ -16,6 +16,7 @@ from scaling.config import BY_RULE
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.objectives import Diffusion, Replies
+from scaling.plugins import with_code
 from scaling.tasks import Generated
 from scaling.train.run import Recipe, Run
 
@@ -103,7 +104,9 @@ def _points(variant: Variant, shapes: Shapes) -> Iterator[Point]:
         ratio = size.tuned_for if settings.branches else tokens / size.objective.count_params(model).params
         optimizer, training = size.rules.apply(model, size.optimizer, size.training, ratio)
         recipe = Recipe(objective=size.objective, model=model, optimizer=optimizer, training=training)
-        run = Run(recipe=recipe.replace(seed=seed), steps=max(1, round(tokens / training.batch_tokens)))
+        run = Run(
+            recipe=with_code(recipe.replace(seed=seed)), steps=max(1, round(tokens / training.batch_tokens))
+        )
         factor = size.rules.rate_factor if size.optimizer.learning_rate == BY_RULE else None
         return past_warmup(Point(variant.name, role, run, data, size.execution, settings.branches, factor))
 

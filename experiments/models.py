@@ -16,12 +16,14 @@ from scaling.files import in_bucket, locate
 from scaling.model.huggingface_files import CONFIG, HUB_NAME
 from scaling.model.huggingface_model import open_huggingface
 from scaling.model.language_model import LanguageModel
+from scaling.plugins import load_plugins
 from scaling.train.finished import FinishedRun, run_folder
 from scaling.train.folder import RunFolder
 
 
 def open_models(model: epath.PathLike) -> list[LanguageModel]:
     """A study gives each of its finished models, and anything else gives one. No weights are loaded yet."""
+    load_plugins()  # which may hold the task to think about
     path = locate(model)
     if not path.exists():
         return [open_huggingface(_hub_name(model))]

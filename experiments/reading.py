@@ -18,6 +18,7 @@ from experiments.study import Settings, Size, Stage, StageSettings, Study, Study
 from scaling.config import BY_RULE, Config, nearest
 from scaling.data.config import CorpusConfig
 from scaling.errors import UserError
+from scaling.plugins import load_plugins
 
 BUNDLED = Path(__file__).parent / "studies"
 MAX_FILE_BYTES = 200_000
@@ -33,6 +34,7 @@ def read_study(source: StudySource, overrides: Overrides = (), defaults: Documen
     """`source` is a YAML file, a bundled name or a dict. Each override is `dotted.key=value`."""
     defaults, written = dict(defaults or {}), study_document(source, overrides)
     tuning = defaults.pop("tuning", TUNING_DEFAULTS)
+    load_plugins(written.get("plugins") or ())
     file = validate(StudyFile, merge(defaults, written), "")
     named, axes = file.variants or {}, file.vary or {}
     if math.prod(len(part) or 1 for part in (named, file.sizes, *axes.values())) > MAX_ENTRIES:

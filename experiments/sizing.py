@@ -10,6 +10,7 @@ from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.model.dial import shape_for
 from scaling.objectives import Objective
+from scaling.plugins import code_of, require_true_counts
 
 type Shapes = dict[str, dict[str, Any]]
 """The dial's answers so far. A study folder keeps them, so that a new dial changes no old model."""
@@ -19,9 +20,11 @@ def shape_of(size: Size, vocab_size: int, shapes: Shapes) -> ModelConfig:
     objective = size.objective
     asked = objective.adapt(size.model.replace(vocab_size=vocab_size))
     adds_weights = type(objective).count_params is not Objective.count_params
-    key = digest(size.size, asked.model_dump(exclude_unset=True), *[objective] * adds_weights)
+    code = code_of("block", asked.block)
+    key = digest(size.size, asked.model_dump(exclude_unset=True), *[objective] * adds_weights, *code)
     if key not in shapes:
-        shapes[key] = shape_for(size.size, asked, objective.count_params).model_dump()
+        require_true_counts(shape := shape_for(size.size, asked, objective.count_params))
+        shapes[key] = shape.model_dump()
     return ModelConfig.model_validate(shapes[key])
 
 

@@ -15,6 +15,7 @@ from scaling.errors import UserError
 from scaling.files import cache_folder, write_atomically
 from scaling.model.config import ModelConfig
 from scaling.objectives import OBJECTIVES, Causal, Instruct, Objective, Replies
+from scaling.plugins import with_code
 from scaling.train.optimizer import OptimizerConfig
 from scaling.train.run import Recipe, Run, TrainingConfig
 
@@ -73,7 +74,9 @@ def _points(stage: Stage, variant: str, cast: Cast, size: Size, shapes: Shapes) 
         return Recipe(objective=objective, model=model, optimizer=optimizer, training=training, **stages)
 
     def at(recipe: Recipe, steps: int) -> Point:
-        run = Run(recipe=recipe, steps=steps, parent=first.name if inherits else None, sources=sources)
+        run = Run(
+            recipe=with_code(recipe), steps=steps, parent=first.name if inherits else None, sources=sources
+        )
         branched, factor = settings.branches and steps > 0, size.rules.rate_factor
         factor = factor if steps and size.optimizer.learning_rate == BY_RULE else None
         return Point(

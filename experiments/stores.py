@@ -23,6 +23,7 @@ from scaling.data.store import MANIFEST, TOKENIZER, TokenStore
 from scaling.data.tokenizers import load_tokenizer
 from scaling.errors import UserError
 from scaling.files import cache_folder, in_bucket, names_in, read_record, require_room, write_atomically
+from scaling.plugins import code_of
 from scaling.train.run import Store
 
 COPY_BYTES = 1 << 24
@@ -42,7 +43,7 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
         lender = prepare_store(data.tokens_of, folder, corpora, progress)
         tokenizer = TokenizerConfig(path=str(folder.data / lender / TOKENIZER))
     if task:
-        home = folder.data / f"{task.name}-{digest(task)}"
+        home = folder.data / f"{task.name}-{digest(task, *code_of('task', task.name))}"
         if not _manifest(home):
             with _scratch(home) as building, progress.tokenizing(str(data)) as on_text:
                 _copy(build_task_store(task, building, on_text).folder, home)
@@ -134,7 +135,8 @@ def _scratch(home: epath.Path) -> Iterator[epath.Path]:
 def _key(corpus: CorpusConfig | ExamplesConfig, folder: StudyFolder, corpora: dict[str, str]) -> str:
     """A corpus is also known by its path from the folder, so that the two can be moved together."""
     absolute = corpus.model_dump(exclude_unset=True)
-    absolute |= {"task": corpus.task} if isinstance(corpus, ExamplesConfig) else {}  # with its defaults
+    if isinstance(corpus, ExamplesConfig) and corpus.task:  # with its defaults
+        absolute["task"] = [corpus.task, *code_of("task", corpus.task.name)]
     keys = ("source", "data_dir", "held_out_source")
     paths = {key: path for key in keys if os.path.isabs(path := absolute.get(key) or "")}
     relative = {

@@ -168,6 +168,7 @@ class StudyFile(Settings):
     variants: dict[Any, dict[Any, Any] | None] | None = None
     vary: Axes | None = None
     stages: dict[Any, dict[Any, Any] | None] | None = None
+    plugins: Several[str] = ()
     hardware: Hardware = Hardware()
     trackers: Trackers = Trackers()
     probes: dict[ProbeName, Probe] | None = None  # one task for all variants

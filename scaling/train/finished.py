@@ -17,6 +17,7 @@ from scaling.files import locate, names_in, read_record
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import Arrays, TextCodec
 from scaling.model.quantization import unpack
+from scaling.plugins import TABLES, VARIABLE, load_plugins
 from scaling.train.checkpoints import CONTENTS, load_weights
 from scaling.train.folder import RunFolder
 from scaling.train.run import Recipe
@@ -43,7 +44,7 @@ class FinishedRun:
         if result.status != "done":
             raise UserError(f"The run {folder.name} diverged, so it has no weights: {result.reason}.")
         self.folder, self.result, self._record = folder, result, read_record(folder.config)
-        self.recipe = Recipe.model_validate(self._record["recipe"])
+        self.recipe = _recipe(self._record["recipe"], folder.name)
         if not self.recipe.trains and not self.recipe.quantize:
             raise UserError(f"The run {folder.name} only scored its parent, so it has no weights of its own.")
         self._stamp = folder.weights / CONTENTS if self.recipe.trains else folder.packed
@@ -112,3 +113,17 @@ class FinishedRun:
         if missing := sorted(like.keys() - weights.keys()):
             raise UserError(f"{self.folder.weights} lacks {', '.join(missing)}.")
         return jax.device_get(weights)
+
+
+def _recipe(stored: dict[str, Any], run: str) -> Recipe:
+    """No code is ever run because a folder names it. The optimizer's has no part in reading the weights."""
+    if stored.get("code"):
+        load_plugins()
+        stored = stored | {"optimizer": stored["optimizer"] | {"name": "adamw", "options": ()}}
+        for kind, name in {
+            "block": stored["model"].get("block"),
+            "objective": stored["objective"]["name"],
+        }.items():
+            if name and name not in TABLES[kind]:
+                raise UserError(f"The {kind} {name} of {run} is from a plugin. Set {VARIABLE} to its file.")
+    return Recipe.model_validate(stored)

@@ -1,7 +1,8 @@
 """Optimizers give the direction of an update. The step multiplies it by the scheduled rate."""
 
+import inspect
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,17 @@ import optax
 from jaxtyping import Array, Float
 from optax.contrib import MuonDimensionNumbers
 from optax.contrib._muon import orthogonalize_via_newton_schulz
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from scaling.config import BY_RULE, Amount, Config, one_of
+from scaling.config import BY_RULE, Amount, Config, later, one_of
 from scaling.model.layers import HIDDEN_AXES, LOOKED_UP_AXES, Axis
 
 type Axes = dict[str, tuple[Axis, ...]]
 type Momentum = Annotated[float, Field(ge=0, lt=1)]
+type Options = Annotated[
+    tuple[tuple[str, bool | int | float | str], ...],
+    BeforeValidator(lambda given: sorted(given.items()) if isinstance(given, dict) else given),
+]
 
 ADAM_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so both share a rate (Liu et al. 2025)
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024, who chose them to be stable in bfloat16
@@ -47,7 +52,7 @@ def muon(config: "OptimizerConfig", axes: Axes, precision: str) -> optax.Gradien
     return optax.partition({"muon": orthogonal, "adam": adamw(config, axes, precision)}, labels)
 
 
-OPTIMIZERS: dict[str, Callable[["OptimizerConfig", Axes, str], optax.GradientTransformation]] = {
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adamw": adamw,
     "muon": muon,
 }
@@ -63,6 +68,14 @@ class OptimizerConfig(Config):
     epsilon: Amount = 1e-8
     muon_momentum: Momentum = 0.95
     clip_norm: Amount = 1.0
+    options: Options = later(())  # keyword arguments of an optimizer from a plugin
+
+    @model_validator(mode="after")
+    def _know_the_options(self) -> Self:
+        known = list(inspect.signature(OPTIMIZERS[self.name]).parameters)[3:]
+        for option in dict(self.options).keys() - known:
+            raise ValueError(f"{self.name} has no option '{option}'; it takes {', '.join(known) or 'none'}")
+        return self
 
 
 def build_optimizer(config: OptimizerConfig, axes: Axes, precision: str) -> optax.GradientTransformation:
@@ -70,7 +83,7 @@ def build_optimizer(config: OptimizerConfig, axes: Axes, precision: str) -> opta
     decayed = {name: len(own) == 2 and not looked_up[name] for name, own in axes.items()}
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm),
-        OPTIMIZERS[config.name](config, axes, precision),
+        OPTIMIZERS[config.name](config, axes, precision, **dict(config.options)),
         optax.masked(optax.scale(config.embedding_factor), looked_up),
         optax.add_decayed_weights(config.weight_decay, decayed),
     )

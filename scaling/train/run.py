@@ -47,6 +47,7 @@ class Recipe(Config):
     optimizer: OptimizerConfig
     training: TrainingConfig
     seed: Seed = 0
+    code: tuple[str, ...] = later(())  # digests of the plugins that it uses
 
     # Of later stages.
     trains: bool = later(True)  # an evaluation only scores the weights that it is given
