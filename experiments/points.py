@@ -135,7 +135,9 @@ def _lineage(point: Point) -> dict[str, Any]:
     run, recipe = point.run, point.run.recipe
     columns = {"stage": point.entry, "kind": recipe.objective.name, **recipe.objective.columns()}
     columns |= {"inherits": bool(run.parent), "parent_flops": 0}
-    columns |= recipe.quantize.columns() if recipe.quantize else {}
+    if recipe.quantize:  # its loss compares with its parent's only on rows of the same length
+        contexts = {"context": recipe.model.context, "parent_context": point.cast[0][1].config.context}
+        columns |= recipe.quantize.columns(recipe.trains) | contexts
     columns |= {"lora_rank": recipe.lora.rank, "params_trained": recipe.trained_params} if recipe.lora else {}
     for role, origin in point.built_on.items():
         columns[role] = origin.name if origin.point else origin.label

@@ -1,0 +1,28 @@
+# Minutes on a laptop: three sizes, trained from briefly to far past the optimum, each stored at four widths.
+corpus:
+  source: builtin:python
+  max_bytes: 12MB
+  held_out: 0.03
+  evaluation_bytes: 100KB
+tokenizer:
+  vocab_size: 320
+  sample_bytes: 2MB
+model:
+  context: 32
+  depth: 2
+  head_dim: 16
+training:
+  batch_tokens: 1024
+  warmup_tokens: 20k
+
+sizes:
+  - model.width: 16
+  - model.width: 32
+  - model.width: 48
+tokens: [150k, 450k, 1.3M, 4M]
+
+stages:
+  packed:
+    quantize.group: 16 # it divides every width, so that all sizes have groups of one length
+    vary:
+      quantize.bits: [16, 8, 4, 3]
