@@ -1,4 +1,5 @@
 from .attention_maps import attention
+from .budgeting import Budget, budget
 from .exporting import export
 from .launchers.launching import Launch, launch
 from .launchers.slurm import Slurm
@@ -13,6 +14,7 @@ from .token_counts import fertility
 from .tuning import Tuning, tune
 
 __all__ = [
+    "Budget",
     "Launch",
     "Plan",
     "Slurm",
@@ -20,6 +22,7 @@ __all__ = [
     "TpuPod",
     "Tuning",
     "attention",
+    "budget",
     "export",
     "fertility",
     "launch",

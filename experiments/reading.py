@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from more_itertools import duplicates_everseen
-from pydantic import ValidationError
 
-from analysis.counts import parse_count
 from experiments.documents import Document, anchored, merge, parse_override, parse_yaml
 from experiments.stage_settings import TUNING_DEFAULTS
 from experiments.study import Settings, Size, Stage, StageSettings, Study, StudyFile, Variant
+from experiments.validation import validate
 from scaling.config import BY_RULE, Config, nearest
 from scaling.data.config import CorpusConfig
 from scaling.errors import UserError
@@ -24,7 +23,6 @@ BUNDLED = Path(__file__).parent / "studies"
 MAX_FILE_BYTES = 200_000
 MAX_ENTRIES = 2_000  # variants times sizes
 CONTEXT_GRAIN = 8
-PLAINER = {"tuple_type": "expected a list in brackets", "model_type": "expected a section of keys and values"}
 
 type StudySource = str | os.PathLike[str] | Mapping[str, Any]
 type Overrides = Sequence[str] | Mapping[str, Any]
@@ -142,15 +140,3 @@ def _sizes(
 
 def _only(section: type[Config], document: Document) -> Document:
     return {key: value for key, value in document.items() if key in section.model_fields}
-
-
-def validate[C: Config](section: type[C], document: Document, place: str) -> C:
-    try:
-        return section.model_validate(document, context={"parse_count": parse_count})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = (place + ".".join(map(str, fault["loc"]))).rstrip(".") or "the study"
-        problem = PLAINER.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-        if fault["type"] != "value_error" and not isinstance(fault["input"], dict | list):
-            problem += f", not {fault['input']!r}"
-        raise UserError(f"In {key}: {problem.rstrip('.')}.") from error

@@ -1,9 +1,12 @@
 """The same study at toy size: the real corpus, variants, optimizers and mesh, on tiny models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+
+import jax
 
 from experiments.points import Point
 from experiments.study import Size, Stage, Study, Variant
@@ -19,6 +22,7 @@ VOCAB_SIZE, VOCAB_STEP = 384, 16
 WIDTHS, STEPS = (8, 16, 24), (30, 60, 120)  # nine runs: few, but enough to fit a law and forecast
 CHECK_WIDTH, CHECK_STEPS = 32, (120, 240)
 FULL_VARIANTS = 2
+UNOPTIMIZED = "jax_disable_most_optimizations"
 TEXT_BYTES, EVALUATION_BYTES = 2_000_000, 20_000
 PROBLEMS = ROWS * max(CHECK_STEPS)
 THOUGHT_PROBLEMS, SAMPLES = 16, 4
@@ -55,6 +59,18 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
     real = {stage.name: next(p for p in points if _is_of(p, stage)) for stage in study.stages}
     stages = (_toy_stage(stage, real[stage.name], some_of, machine) for stage in study.stages)
     return replace(study, variants=tuple(variants), stages=tuple(stages), rehearsal=True)
+
+
+@contextmanager
+def compiling_quickly(points: list[Point], machine: Machine) -> Iterator[None]:
+    """On a CPU, optimizing a toy's machine code takes longer than all its steps, unless it has a real head."""
+    earlier = jax.config.read(UNOPTIMIZED)
+    small = all(point.run.recipe.model.vocab_size <= 4 * VOCAB_SIZE for point in points)
+    jax.config.update(UNOPTIMIZED, earlier or (small and machine.platform == "cpu"))
+    try:
+        yield
+    finally:
+        jax.config.update(UNOPTIMIZED, earlier)
 
 
 def _is_of(point: Point, stage: Stage) -> bool:

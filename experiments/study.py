@@ -1,17 +1,16 @@
 """What a study file may say. docs/studies.md describes every key."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from experiments.hardware import Hardware
 from experiments.stage_settings import TUNING_DEFAULTS, Selection
 from experiments.think_settings import Thinking
 from experiments.trackers import Trackers
-from scaling.accounting.hardware import CHIPS, Chip, peak_tflops_of
-from scaling.config import BY_RULE, Amount, Config, Count, Seed, Several, later, one_of
+from scaling.config import BY_RULE, Amount, Config, Count, Seed, Several, later
 from scaling.data.config import CorpusConfig, TokenizerConfig
 from scaling.data.examples.config import ExamplesConfig
 from scaling.model.config import ModelConfig
@@ -20,12 +19,10 @@ from scaling.model.quantization import Quantize
 from scaling.objectives import Causal
 from scaling.probes.config import Probe
 from scaling.tasks import GeneratedTask
-from scaling.train.layout import Execution, Machine
+from scaling.train.layout import Execution
 from scaling.train.optimizer import OptimizerConfig
 from scaling.train.rules import Rules
 from scaling.train.run import AnyObjective, TrainingConfig
-
-USABLE_MEMORY = {"cuda": 0.75, "tpu": 0.95}  # JAX reserves three quarters of a GPU by default
 
 
 def _probe_name(name: str) -> str:
@@ -124,44 +121,6 @@ class StageSettings(Size):
         if not students and (shape := sorted(self.model.model_fields_set - {"context"})):
             raise ValueError(f"model.{shape[0]} is the parent's. A stage may change only model.context")
         return self
-
-
-class Hardware(Config):
-    """What `plan` assumes. A figure that is given replaces the table's."""
-
-    name: str = "h100"
-    devices: Annotated[Count, Field(le=65_536)] | None = None
-    mfu: Annotated[float, Field(gt=0, le=1)] = 0.35
-    peak_tflops: Amount | None = None
-    memory_gb: Amount | None = None
-    dollars_per_hour: Annotated[float, Field(ge=0)] | None = None  # for one device
-
-    @model_validator(mode="after")
-    def _know_the_chip(self) -> Self:
-        if None in (self.peak_tflops, self.memory_gb, self.dollars_per_hour):
-            one_of(CHIPS)(self.name.lower())
-        return self
-
-    @property
-    def chip(self) -> Chip:
-        figures = self.model_dump(include=set(Chip._fields), exclude_none=True)
-        if chip := CHIPS.get(self.name.lower()):
-            return chip._replace(**figures)
-        return Chip("tpu" if self.name.lower().startswith("tpu") else "cuda", **figures)
-
-    def machine(self, devices: int) -> Machine:
-        chip = self.chip
-        memory = chip.memory_gb * 1e9 * USABLE_MEMORY[chip.platform]
-        return Machine(chip.platform, devices, memory, hosts=math.ceil(devices / chip.per_host))
-
-    def peak_tflops_of(self, device_kind: str) -> float | None:
-        """For the device that a run really had, which need not be the one that was planned for."""
-        own_chip = not self.chip.kinds and device_kind != "cpu" and not peak_tflops_of(device_kind)
-        return (
-            self.chip.peak_tflops
-            if own_chip or device_kind in self.chip.kinds
-            else peak_tflops_of(device_kind)
-        )
 
 
 class StudyFile(Settings):

@@ -22,7 +22,7 @@ from experiments.positions import write_positions
 from experiments.probing import Probing
 from experiments.progress import Progress
 from experiments.reading import Overrides, StudySource, read_study
-from experiments.rehearsal import shrink
+from experiments.rehearsal import compiling_quickly, shrink
 from experiments.runner import Runner
 from experiments.stores import open_store, prepare_store
 from experiments.study import current_defaults
@@ -73,7 +73,8 @@ def sweep(
 
     probing = Probing(parsed, rehearse, progress.say)
     worker = Worker(folder.workers, progress.report)
-    with worker if is_leader() else nullcontext(), progress:
+    compiling = compiling_quickly(points, machine) if rehearse else nullcontext()
+    with worker if is_leader() else nullcontext(), progress, compiling:
         stores = _stores(points, folder, frozen, worker, progress)
         if parsed.stages:
             points = build_grid(parsed, frozen.shapes, stores)

@@ -91,7 +91,7 @@ def require_true_counts(model: ModelConfig) -> None:
     if weights != stated.weights:
         matrices = sum(math.prod(shape) for shape in shapes if len(shape) > 1)
         raise UserError(
-            f"At width {model.width}, the block {model.block} has {weights:,} weights, {matrices:,} of them in "
+            f"At width {model.width}, the block {model.block} has {weights:,} weights, {matrices:,} in "
             f"matrices, and its `counts` says {stated.weights:,} and {stated.matrices:,}. Mend that method."
         )
 

@@ -6,6 +6,7 @@ import click
 
 from analysis.errors import AnalysisError
 from experiments.cli.attention import attention
+from experiments.cli.budget import budget
 from experiments.cli.cheapest import cheapest
 from experiments.cli.compare import compare
 from experiments.cli.curves import curves
@@ -46,6 +47,7 @@ main.add_command(status)
 main.add_command(export)
 main.add_command(fit)
 main.add_command(predict)
+main.add_command(budget)
 main.add_command(report)
 main.add_command(optimal)
 main.add_command(cheapest)

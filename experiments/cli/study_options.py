@@ -1,6 +1,5 @@
 """What the commands on studies share."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 import click
@@ -18,8 +17,9 @@ set_option = click.option(
 def _hardware_overrides(context: click.Context, option: click.Parameter, text: str | None) -> tuple[str, ...]:
     if text is None:
         return ()
-    count, name = re.fullmatch(r"(?:(\d+)\s*[xX*]\s*)?(.*)", text.strip(), re.DOTALL).groups()  # pyright: ignore
-    return (f"hardware.name={name}", *[f"hardware.devices={count}"] * bool(count))
+    from experiments.hardware import parse_hardware
+
+    return tuple(f"hardware.{key}={value}" for key, value in parse_hardware(text).items())
 
 
 hardware_option = click.option(

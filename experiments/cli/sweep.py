@@ -47,7 +47,7 @@ def sweep(
     if as_json:
         print_json(files | {"runs": runs} | rates.to_dict())
     else:
-        for check in rates.checks:
+        for check in () if rehearse else rates.checks:  # a toy's best rate says nothing
             click.echo(check.verdict)
         for run in runs:
             if run["role"] == "check" and run["status"] == "done":

@@ -12,6 +12,17 @@ class Chip(NamedTuple):
     per_host: int = 8  # the most that one host has
 
 
+class Machine(NamedTuple):
+    platform: str  # "cuda", "tpu" or "cpu"
+    devices: int
+    memory_bytes: float  # what JAX may use on one device
+    hosts: int = 1
+
+    @property
+    def default_precision(self) -> str:
+        return "float32" if self.platform == "cpu" else "bfloat16"  # which is slow on CPUs
+
+
 CHIPS = {
     "a100": Chip("cuda", 312, 80, 2.0, ("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe")),
     "a100-40gb": Chip("cuda", 312, 40, 1.5, ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB")),

@@ -1,8 +1,8 @@
 """Chooses the mesh, the microbatch and rematerialization for a recipe on a machine."""
 
 import math
-from typing import NamedTuple
 
+from scaling.accounting.hardware import Machine
 from scaling.accounting.memory import Layout
 from scaling.config import Amount, Config, Count
 from scaling.errors import UserError
@@ -38,17 +38,6 @@ class Execution(Config):
     remat: bool | None = None
     memory_gb: Amount | None = None
     checkpoint_minutes: Amount = 10.0
-
-
-class Machine(NamedTuple):
-    platform: str  # "cuda", "tpu" or "cpu"
-    devices: int
-    memory_bytes: float  # what JAX may use on one device
-    hosts: int = 1
-
-    @property
-    def default_precision(self) -> str:
-        return "float32" if self.platform == "cpu" else "bfloat16"  # which is slow on CPUs
 
 
 def memory_limit(execution: Execution, machine: Machine) -> float:
