@@ -166,12 +166,13 @@ def _others(
     others |= {"reference": first} if "reference" in frozen else {}
     for role, origin in others.items():
         objective.require_suits(role, origin.objective, origin.config)
-        if role in frozen and origin.config.longest < model.context:
+        shares_rows = role in frozen or role == "teacher"  # who may write the rows instead of reading them
+        if shares_rows and origin.config.longest < model.context:
             raise UserError(
                 f"model.context is {model.context:,}, and the {role} takes {origin.config.longest:,}."
             )
         known = {origin.tokenizer, first.tokenizer} - {""}
-        if role in frozen and (origin.config.vocab_size != model.vocab_size or len(known) > 1):
+        if shares_rows and (origin.config.vocab_size != model.vocab_size or len(known) > 1):
             raise UserError(f"The {role} {origin.label} has another tokenizer than {first.label}.")
     return tuple((role, origin.config.released) for role, origin in others.items())
 

@@ -27,6 +27,11 @@ class Backstage(Protocol):
     def seed(self) -> int: ...
 
     @property
+    def precision(self) -> str:
+        """In which `write` draws."""
+        ...
+
+    @property
     def cast(self) -> Mapping[str, LanguageModel]:
         """The "parent", and the models in other roles."""
         ...
