@@ -5,6 +5,7 @@ from pathlib import Path
 from etils import epath
 
 from scaling.config import digest
+from scaling.data.chat import TEMPLATE_FILE
 from scaling.data.run_codec import RunCodec
 from scaling.data.store import TOKENIZER
 from scaling.data.tokenizers import load_tokenizer
@@ -19,7 +20,7 @@ def save_codec(files: dict[str, bytes], folder: epath.Path) -> None:
 
 def open_codec(folder: epath.Path) -> TextCodec:
     if not (folder / "config.json").exists():
-        return RunCodec(load_tokenizer(folder / TOKENIZER))
+        return RunCodec(load_tokenizer(folder / TOKENIZER), (folder / TEMPLATE_FILE).exists())
     from scaling.model.huggingface_model import open_huggingface_codec  # the hub's client is slow to import
 
     if in_bucket(folder):  # `transformers` reads only disks

@@ -1,5 +1,6 @@
 """Text to tokens and back for a Hugging Face model, with its own tokenizer and chat template."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -9,13 +10,15 @@ from typing import Any
 
 import jinja2
 
+from scaling.data.chat import PLAIN_TEMPLATE, TEMPLATE_FILE, plain_chat
 from scaling.data.tokenizers.pipeline import Pipeline, unprefixed
 from scaling.errors import UserError
 from scaling.model.huggingface_files import CONFIG, GENERATION, TOKENIZER_FILES, ModelFiles
-from scaling.model.language_model import Prompt
+from scaling.model.language_model import Chat, Message, Prompt
 
 OPENS_WITH_BOS = "documents_open_with_bos"
 """Marks our exports in tokenizer_config.json: they add no token to a text, but were trained with one."""
+STAND_IN = "\U0010fffd"  # for the content of a turn, to show where a template puts that
 
 
 class HuggingFaceCodec:
@@ -23,7 +26,15 @@ class HuggingFaceCodec:
         self._folder, self._tokenizer, self._vocab_size = folder, _load(folder), vocab_size
         self._mid_text = _mid_text(self._tokenizer)
         self.ends = frozenset(end for end in (*ends, self._tokenizer.eos_token_id) if end is not None)
-        self.has_chat_template = bool(self._tokenizer.chat_template)
+        self._template = self._tokenizer.chat_template
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template)
+
+    @property
+    def _is_plain(self) -> bool:
+        return str(self._template).endswith(PLAIN_TEMPLATE)
 
     @property
     def end(self) -> int:
@@ -46,13 +57,39 @@ class HuggingFaceCodec:
 
     def files(self) -> dict[str, bytes]:
         paths = ModelFiles(self._folder).fetch([CONFIG, GENERATION, *TOKENIZER_FILES])
-        return {path.name: path.read_bytes() for path in paths}
+        template = {TEMPLATE_FILE: self._template.encode()} if self._is_plain else {}
+        return {path.name: path.read_bytes() for path in paths} | template
+
+    def with_template(self) -> "HuggingFaceCodec":
+        if self.has_chat_template:
+            return self
+        other, opens = copy.copy(self), self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        other._template = "{{ bos_token }}" * opens + PLAIN_TEMPLATE
+        return other
+
+    def encode_chat(self, turns: Sequence[Message]) -> Chat:
+        if self._is_plain:
+            return plain_chat(self, turns)
+        text = self._rendered(turns, cued=False)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens, replies = self._opened(encoded["input_ids"]), []
+        places = list(enumerate(encoded["offset_mapping"], start=len(tokens) - len(encoded["input_ids"])))
+        for number in (number for number, turn in enumerate(turns) if turn["role"] == "assistant"):
+            start, end = self._place_of_reply(turns, number, text)
+            # Some tokenizers leave spaces out of their offsets, so a token may have no width.
+            inside = [at for at, (first, last) in places if first < end and (last > start or first >= start)]
+            replies.append(range(inside[0], inside[-1] + 1) if inside else range(0))
+        return Chat(tokens, replies)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         is_text = isinstance(prompt, str)
+        if not is_text and self._is_plain:
+            return plain_chat(self, prompt, cued=True).tokens
         text = prompt if is_text else self._rendered(prompt)
         # A template writes its special tokens itself.
-        tokens = self._tokenizer.encode(text, add_special_tokens=is_text, verbose=False)
+        return self._opened(self._tokenizer.encode(text, add_special_tokens=is_text, verbose=False))
+
+    def _opened(self, tokens: list[int]) -> list[int]:
         if self._tokenizer.init_kwargs.get(OPENS_WITH_BOS):
             tokens = [self._tokenizer.bos_token_id, *tokens]
         if not tokens:
@@ -66,13 +103,33 @@ class HuggingFaceCodec:
         """Special tokens are spelled out. The padding of a vocabulary has no text."""
         return self._mid_text.decode([*map(int, tokens)], skip_special_tokens=False)
 
-    def _rendered(self, chat: Prompt) -> str:
+    def _place_of_reply(self, turns: Sequence[Message], number: int, text: str) -> tuple[int, int]:
+        """In the rendered text: from the end of its cue to the end of what closes it."""
+        marked = [*turns[:number], Message(role="assistant", content=STAND_IN), *turns[number + 1 :]]
+        before, found, after = self._rendered(marked, cued=False).partition(STAND_IN)
+        if not found or not text.endswith(after):
+            raise UserError("The model's chat template does not show where the assistant's turn is.")
+        # A template may lay out a turn anew once another follows it, and then its cue is not in the text.
+        cue = self._rendered(turns[:number]) if number else before
+        start = len(cue if text.startswith(cue) else before)
+        return start, len(text) - len(after.removeprefix(self._closing))
+
+    @cached_property
+    def _closing(self) -> str:
+        """What the template puts after a reply, up to the first special token."""
+        turns = [Message(role="user", content="a"), Message(role="assistant", content=STAND_IN)]
+        after = self._rendered(turns, cued=False).partition(STAND_IN)[2]
+        added = self._tokenizer.added_tokens_decoder.items()
+        special = [token.content for number, token in added if token.special or number in self.ends]
+        return after[: min((after.index(one) + len(one) for one in special if one in after), default=None)]
+
+    def _rendered(self, chat: Prompt, cued: bool = True) -> str:
         if not self.has_chat_template:
             raise UserError("This model has no chat template. Give it plain text to continue.")
         try:
             # Llama 3.2's template would otherwise put in today's date, and no sample could be drawn again.
             return self._tokenizer.apply_chat_template(
-                [*chat], add_generation_prompt=True, tokenize=False, date_string="26 Jul 2024"
+                [*chat], add_generation_prompt=cued, tokenize=False, date_string="26 Jul 2024"
             )
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template refuses this conversation: {error}") from error
@@ -97,6 +154,6 @@ def _mid_text(tokenizer: Any) -> Any:
     """A copy that neither puts a space before a text nor takes one off, as those from SentencePiece do."""
     backend = tokenizer.backend_tokenizer
     pipeline = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-    copy = type(backend).from_str(json.dumps(unprefixed(pipeline)))
-    copy.encode_special_tokens = tokenizer.split_special_tokens
-    return copy
+    other = type(backend).from_str(json.dumps(unprefixed(pipeline)))
+    other.encode_special_tokens = tokenizer.split_special_tokens
+    return other

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from scaling.data.chat import PLAIN_TEMPLATE, TEMPLATE_FILE, plain_chat
 from scaling.data.store import TOKENIZER
 from scaling.data.tokenizers import Tokenizer
 from scaling.errors import UserError
-from scaling.model.language_model import Prompt
+from scaling.model.language_model import Chat, Message, Prompt
 
 
 class RunCodec:
-    has_chat_template = False
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, has_chat_template: bool = False) -> None:
+        self.has_chat_template = has_chat_template
         self._tokenizer, self.ends = tokenizer, frozenset([tokenizer.end_of_text])
         self._mid_text, self.end, self.vocabulary = (
             tokenizer.mid_text(),
@@ -26,14 +26,21 @@ class RunCodec:
         return self._tokenizer.digest()
 
     def files(self) -> dict[str, bytes]:
-        return {TOKENIZER: self.vocabulary}
+        template = {TEMPLATE_FILE: PLAIN_TEMPLATE.encode()} if self.has_chat_template else {}
+        return {TOKENIZER: self.vocabulary} | template
+
+    def with_template(self) -> "RunCodec":
+        return self if self.has_chat_template else RunCodec(self._tokenizer, has_chat_template=True)
+
+    def encode_chat(self, turns: Sequence[Message], cued: bool = False) -> Chat:
+        if not self.has_chat_template:
+            raise UserError("This model has no chat template. Give it plain text to continue.")
+        return plain_chat(self, turns, cued)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """In training, each document follows the end of the last."""
         if not isinstance(prompt, str):
-            raise UserError(
-                "A model that a sweep trained has no chat template. Give it plain text to continue."
-            )
+            return self.encode_chat(prompt, cued=True).tokens
         tokens = self._tokenizer.encode(prompt).tolist()
         if self._tokenizer.unknown in tokens:  # a task's vocabulary, or BERT's, has no bytes to fall back on
             raise UserError(

@@ -27,7 +27,7 @@ def find_shards(corpus: CorpusConfig) -> list[Shard]:
         from scaling.data.tfds_readers import tfds_shards  # TFDS is slow to import
 
         return tfds_shards(corpus)
-    paths = _python_files() if corpus.source == PYTHON_SOURCE else _matching_files(corpus.source)
+    paths = _python_files() if corpus.source == PYTHON_SOURCE else matching_files(corpus.source)
     return [Shard(path, partial(read_file, text_field=corpus.text_field)) for path in paths]
 
 
@@ -55,13 +55,13 @@ def fingerprint(shards: list[Shard]) -> str:
     return digest([(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in stats])
 
 
-def _matching_files(source: str) -> list[Path]:
+def matching_files(source: str, noun: str = "corpus") -> list[Path]:
     literal = glob.escape(source)
     pattern = f"{literal}/**" if Path(source).is_dir() else literal if Path(source).exists() else source
     paths = sorted({Path(name) for name in glob.glob(pattern, recursive=True) if not Path(name).is_dir()})
     if not paths:
         problem = "is an empty folder" if Path(source).is_dir() else "does not exist, and matches no file"
-        raise UserError(f"The corpus {source} {problem}.")
+        raise UserError(f"The {noun} {source} {problem}.")
     return paths
 
 

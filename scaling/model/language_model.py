@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 from jaxtyping import Float
@@ -22,6 +22,11 @@ class Message(TypedDict):
 
 type Prompt = str | Sequence[Message]
 """Text to continue, or a conversation to answer."""
+
+
+class Chat(NamedTuple):
+    tokens: list[int]
+    replies: list[range]  # where the assistant's turns are, each with the token that closes it
 
 
 class TextCodec(Protocol):
@@ -54,6 +59,14 @@ class TextCodec(Protocol):
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """With whatever the model saw at the start of a text, or of its turn."""
+        ...
+
+    def with_template(self) -> "TextCodec":
+        """With the plain chat template, unless it has one."""
+        ...
+
+    def encode_chat(self, turns: Sequence[Message]) -> Chat:
+        """A conversation that ends with a turn of the assistant."""
         ...
 
     def encode_more(self, text: str) -> list[int]:

@@ -8,6 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from scaling.data.examples.store import ExampleStore
 from scaling.data.order import shuffled
+from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.objectives.backstage import Backstage, Table
 from scaling.objectives.base import Loss, Objective
@@ -51,6 +52,8 @@ class LaidOut(Objective):
     def batch(
         self, model: ModelConfig, store: Prepared, seed: int, examples: Numbers, state: TrainState
     ) -> Table:
+        if not _length(store.rows.train):
+            raise UserError("No example is left to train on: each is held out, or does not fit the context.")
         numbers = shuffled(examples, _length(store.rows.train), seed)
         return {name: array[numbers] for name, array in store.rows.train.items()}
 

@@ -142,14 +142,14 @@ class Questions(Task):
                     f"{place} has '{key}', which the model would not see. Put it into the question, "
                     "or set question_field to say that the question is whole."
                 )
-        working, gold = _split_solution(answer or solution)
+        working, gold = split_solution(answer or solution)
         if "\n" in gold or len(re.findall(r"(?<!\S)[^\W\d]{2,}", gold)) > LONGEST_GOLD or not normalise(gold):
             raise UserError(
                 f"{place}: cannot find a final answer in {gold[:60]!r}. "
                 "Give it alone, after '####' or in \\boxed{}."
             )
         if answer and solution:
-            working, final = _split_solution(solution)
+            working, final = split_solution(solution)
             working = working or ("" if normalise(final) == normalise(gold) else solution)
         steps = tuple(line.strip() for line in re.sub(r"<<[^<>]*>>", "", working).split("\n") if line.strip())
         return Problem(identifier or str(number), question, gold, steps)
@@ -179,7 +179,7 @@ def _as_text(value: Any, place: str) -> str:
     raise UserError(f"{place} holds a {type(value).__name__}, not text or a number.")
 
 
-def _split_solution(text: str) -> tuple[str, str]:
+def split_solution(text: str) -> tuple[str, str]:
     """The working, which is empty for a bare answer, and the final answer."""
     working, mark, final = text.rpartition("####")
     if mark and "\n" not in final:

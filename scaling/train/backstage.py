@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from threading import RLock
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 
 from scaling.config import digest
 from scaling.data.codecs import save_codec
+from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
 from scaling.files import write_atomically
 from scaling.generate.engine import Engine
@@ -58,9 +60,15 @@ class RunBackstage:
         return self.run.recipe.seed
 
     @property
+    def precision(self) -> str:
+        return self.run.recipe.training.precision
+
+    @cached_property
     def codec(self) -> TextCodec:
-        """A student that starts from nothing takes its teacher's."""
-        return (self.cast.get("parent") or next(iter(self.cast.values()))).codec
+        """A student that starts from nothing takes its teacher's. Conversations need a chat template."""
+        codec = (self.cast.get("parent") or next(iter(self.cast.values()))).codec
+        converses = isinstance(self.store, ExampleStore) and self.store.manifest.conversations
+        return codec.with_template() if converses and self.model.architecture == "decoder" else codec
 
     def note(self, message: str) -> None:
         self.on_note(message)

@@ -9,3 +9,8 @@ class Example(NamedTuple):
     answer: str | None = None  # what a checker looks for in a reply
     task: str = ""
     place: str = ""  # its file and line, for messages
+
+
+def plain_text(prompt: Prompt) -> str:
+    """Of a conversation, its turns without their roles."""
+    return prompt if isinstance(prompt, str) else "\n\n".join(turn["content"] for turn in prompt)

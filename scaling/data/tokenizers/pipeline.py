@@ -62,6 +62,8 @@ def unprefixed(document: Json) -> Json:
 
 def _unprefixed(step: Any) -> Any:
     match step:
+        case {"pretokenizers": [{"type": "WhitespaceSplit"}, {"type": "Metaspace"} as marking]}:
+            return _unprefixed(marking)  # T5's, whose only spaces are those that it puts before each word
         case {"type": "Sequence"}:
             (key,) = step.keys() - {"type"}
             return step | {key: [kept for part in step[key] if (kept := _unprefixed(part))]}

@@ -1,0 +1,184 @@
+"""One record of a file as an example, in any of the usual forms. docs/tuning.md lists them."""
+
+import math
+import re
+from string import ascii_uppercase
+from typing import Any
+
+from more_itertools import longest_common_prefix
+
+from scaling.data.examples.example import Example
+from scaling.model.language_model import Message, Prompt
+from scaling.tasks.questions import split_solution
+
+type Record = dict[str, Any]
+
+SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+ROLES = ("system", "user", "assistant", "tool")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+REQUESTS = ("instruction", "question", "problem", "document", "article", "inputs", "input", "source")
+PROMPTS = ("prompt", *CONVERSATIONS, *REQUESTS)
+MATERIALS = ("input", "context", "passage")  # what a request is about
+REPLIES = ("completion", "output", "response", "solution", "answer")
+REPLIES += ("target", "targets", "summary", "highlights")
+# Of the shared start of two texts: up to the last speaker of a transcript, or else the last whole word.
+SHARED_PROMPT = re.compile(r"\A(?:.*\n\nAssistant:|.*\S(?=\s))", re.DOTALL)
+FORMS = (
+    "Give messages; prompt and completion; instruction, input and output; question and answer; "
+    "prompt, chosen and rejected; or question, choices and answer."
+)
+
+
+class Malformed(Exception):
+    """What is wrong with a record. The reader adds where it is."""
+
+
+def as_example(record: Record, task_field: str) -> Example:
+    """A null is a field that is not there, as in a file that was once a table."""
+    fields = {key.strip().lower(): value for key, value in record.items() if not _is_null(value)}
+    task = _text(fields.pop(task_field.lower(), ""), task_field)
+    if fields.keys() & {"chosen", "rejected"}:
+        example = _pair(fields)
+    elif name := _first(fields, ("choices", "options")):
+        example = _question(fields, fields[name])
+    elif name := _first(fields, CONVERSATIONS):
+        example = _answered([*_system(fields), *_turns(fields[name], name)])
+    else:
+        example = _completed(fields)
+    prompt = example.prompt
+    if not (prompt.strip() if isinstance(prompt, str) else any(turn["content"].strip() for turn in prompt)):
+        raise Malformed("has an empty prompt")
+    return example._replace(task=task)
+
+
+def _completed(fields: Record) -> Example:
+    prompt, name = _prompt(fields), _first(fields, REPLIES)
+    if name is None:
+        return Example(prompt)
+    if _is_chat(fields[name]):
+        return _answered([*_as_turns(prompt), *_turns(fields[name], name)])
+    answer = split_solution(_text(fields["answer"], "answer").strip())[1] if "answer" in fields else None
+    return Example(prompt, (_text(fields[name], name),), answer)
+
+
+def _prompt(fields: Record) -> Prompt:
+    """Only a `prompt` is text to continue. A request is a turn of the user."""
+    name = _first(fields, PROMPTS)
+    if name is None:
+        raise Malformed(f"has no prompt among its fields {list(fields)}. {FORMS}")
+    if isinstance(fields[name], list):
+        return [*_system(fields), *_turns(fields[name], name)]
+    parts = [_text(fields[key], key) for key in dict.fromkeys([name, *MATERIALS]) if key in fields]
+    request, earlier = "\n\n".join(filter(None, parts)), [*_system(fields), *_history(fields)]
+    return request if name == "prompt" and not earlier else [*earlier, Message(role="user", content=request)]
+
+
+def _pair(fields: Record) -> Example:
+    if missing := {"chosen", "rejected"} - fields.keys():
+        raise Malformed(f"has no '{missing.pop()}', so it is half a pair")
+    stated = _first(fields, PROMPTS)
+    if not any(isinstance(fields[side], list) for side in ("chosen", "rejected")):
+        texts = [_text(fields[side], side) for side in ("chosen", "rejected")]
+        if stated:
+            return Example(_prompt(fields), tuple(texts))
+        prompt = "".join(SHARED_PROMPT.findall("".join(longest_common_prefix(texts))))
+        return Example(prompt, tuple(text.removeprefix(prompt) for text in texts))
+    chosen, rejected = (_turns(fields[side], side) for side in ("chosen", "rejected"))
+    shared = chosen[:-1]
+    if shared != rejected[:-1] or any(side[-1]["role"] != "assistant" for side in (chosen, rejected)):
+        raise Malformed("has sides that differ in more than a last turn of the assistant")
+    prompt = [*_system(fields), *shared] if shared else _as_turns(_prompt(fields))
+    return Example(prompt, (chosen[-1]["content"], rejected[-1]["content"]))
+
+
+def _question(fields: Record, choices: Any) -> Example:
+    labels = list(ascii_uppercase)
+    if isinstance(choices, dict):  # as in ARC, or by letter
+        labels = list(map(str, choices.get("label", labels) if "text" in choices else choices))
+        choices = choices["text"] if "text" in choices else list(choices.values())
+    if not isinstance(choices, list) or len(choices) < 2:
+        raise Malformed("has no list of two or more choices")
+    if not (name := _first(fields, ("answer", "label", "answerkey", "gold", "target"))):
+        raise Malformed("has choices, and no answer or label")
+    texts, given = [_text(choice, "choices") for choice in choices], fields[name]
+    right = _right_choice(given, texts, labels[: len(texts)])
+    prompt = _prompt(fields)
+    prompt = prompt[0]["content"] if not isinstance(prompt, str) and len(prompt) == 1 else prompt
+    return Example(prompt, (texts[right], *texts[:right], *texts[right + 1 :]), texts[right])
+
+
+def _right_choice(given: Any, texts: list[str], labels: list[str]) -> int:
+    """A number counts from 0. Text is a choice or a choice's label, and failing those a number."""
+    word = _text(given, "answer").strip()
+    by_number = {int(word)} & set(range(len(texts))) if word.isdecimal() else set()
+    by_text = {at for at, text in enumerate(texts) if text.strip() == word}
+    by_label = {at for at, label in enumerate(labels) if label.upper() == word.strip("().").upper()}
+    found = (by_label | set(sorted(by_text)[:1]) if isinstance(given, str | bool) else by_number) or by_number
+    if len(found) != 1:
+        problem = "could be a label or a choice's text" if found else "is none of its choices"
+        raise Malformed(f"has the answer {given!r}, which {problem}. Give its place, counted from 0")
+    return found.pop()
+
+
+def _answered(turns: list[Message]) -> Example:
+    *earlier, last = turns
+    return Example(earlier, (last["content"],)) if last["role"] == "assistant" else Example(turns)
+
+
+def _turns(value: Any, name: str) -> list[Message]:
+    if not _is_chat(value):
+        raise Malformed(f"has '{name}', which is no list of turns with a role and a content")
+    return [_turn(turn, f"turn {number} of '{name}'") for number, turn in enumerate(value, start=1)]
+
+
+def _turn(turn: Record, name: str) -> Message:
+    speaker, content = str(turn.get("role", turn.get("from"))).lower(), turn.get("content", turn.get("value"))
+    if (role := SPEAKERS.get(speaker, speaker)) not in ROLES:
+        raise Malformed(f"has the role '{speaker}' in {name}. The roles are {', '.join(ROLES)}")
+    if turn.get("tool_calls") or turn.get("weight") == 0:
+        raise Malformed(f"has tool_calls or a weight of 0 in {name}, and neither is supported")
+    if _is_chat(content) and all(part.get("type") == "text" for part in content):
+        content = "".join(_text(part.get("text"), name) for part in content)
+    return Message(role=role, content=_text(content, name))
+
+
+def _system(fields: Record) -> list[Message]:
+    text = _text(fields[name], name) if (name := _first(fields, ("system", "system_prompt"))) else ""
+    return [Message(role="system", content=text)] if text else []
+
+
+def _history(fields: Record) -> list[Message]:
+    pairs = fields.get("history", [])
+    if not isinstance(pairs, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in pairs):
+        raise Malformed("has a 'history' that is no list of pairs of a request and a reply")
+    spoken = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [Message(role=role, content=_text(text, "history")) for role, text in spoken]
+
+
+def _as_turns(prompt: Prompt) -> list[Message]:
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else list(prompt)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _first(fields: Record, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in fields), None)
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, int | float):
+        return str(value).lower().removesuffix(".0")
+    if not isinstance(value, str):
+        raise Malformed(
+            f"has {'nothing' if value is None else f'a {type(value).__name__}'} as {name}, not text"
+        )
+    try:
+        return value.encode().decode()
+    except UnicodeError as error:
+        raise Malformed(f"has half a surrogate pair in {name}") from error

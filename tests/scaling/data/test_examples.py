@@ -1,0 +1,180 @@
+import gzip
+import json
+from itertools import count
+
+import pytest
+from etils import epath
+
+from scaling.data.examples import files
+from scaling.data.examples.config import ExamplesConfig
+from scaling.data.examples.forms import as_example
+from scaling.data.examples.prepare import build_examples, examples_fingerprint
+from scaling.data.examples.store import ExampleStore
+from scaling.errors import UserError
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+SYSTEM = {"role": "system", "content": "s"}
+TALK = [user("a"), assistant("b"), user("c")]
+SAID = "\n\nHuman: a\n\nAssistant:"
+FORMS = [
+    ({"messages": [*TALK, assistant("d")], "prompt": "a"}, TALK, ["d"]),
+    ({"messages": [user([{"type": "text", "text": "a"}]), assistant("b")]}, [user("a")], ["b"]),
+    ({"messages": TALK}, TALK, []),
+    (
+        {"system": "s", "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        [SYSTEM, user("a")],
+        ["b"],
+    ),
+    ({"prompt": "a ", "completion": " b"}, "a ", [" b"]),
+    ({"Prompt": "a", "Completion": 4.0, "messages": None}, "a", ["4"]),
+    ({"prompt": TALK, "completion": [assistant("d")]}, TALK, ["d"]),
+    ({"instruction": "a", "input": "b", "output": "c"}, [user("a\n\nb")], ["c"]),
+    ({"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]}, TALK, ["d"]),
+    ({"instruction": "a", "context": "b", "response": "c"}, [user("a\n\nb")], ["c"]),
+    ({"input": "a", "output": "b"}, [user("a")], ["b"]),
+    ({"source": "a", "target": "b"}, [user("a")], ["b"]),
+    ({"source": "a wiki", "question": "a", "answer": "b"}, [user("a")], ["b"]),
+    ({"prompt": "a"}, "a", []),
+    ({"prompt": "a", "chosen": "b", "rejected": "c"}, "a", ["b", "c"]),
+    ({"prompt": TALK, "chosen": [assistant("d")], "rejected": [assistant("e")]}, TALK, ["d", "e"]),
+    (
+        {"prompt": "a", "chosen": [*TALK, assistant("d")], "rejected": [*TALK, assistant("e")]},
+        TALK,
+        ["d", "e"],
+    ),
+    ({"chosen": "It is blue.", "rejected": "It is black."}, "It is", [" blue.", " black."]),
+    ({"chosen": f"{SAID} I do.", "rejected": f"{SAID} I don't."}, SAID, [" I do.", " I don't."]),
+    ({"question": "q", "choices": ["x", "y", "z"], "answer": 1}, "q", ["y", "x", "z"]),
+    ({"question": "q", "choices": ["x", "y", "z"], "label": "2"}, "q", ["z", "x", "y"]),
+    ({"question": "q", "options": ["x", "y", "z"], "answer": "(c)"}, "q", ["z", "x", "y"]),
+    ({"question": "q", "choices": ["x", "y", "z"], "answer": "y"}, "q", ["y", "x", "z"]),
+    ({"question": "q", "choices": ["1", "0"], "answer": "0"}, "q", ["0", "1"]),
+    (
+        {"question": "q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "1"},
+        "q",
+        ["x", "y"],
+    ),
+]
+
+
+@pytest.fixture
+def build(tmp_path):
+    numbers = count()
+
+    def build(records, name="given.jsonl", **settings):
+        lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
+        (tmp_path / name).write_text("\n".join(lines))
+        folder = epath.Path(tmp_path / "stores" / str(next(numbers)))
+        build_examples(ExamplesConfig(**{"source": str(tmp_path / name)} | settings), folder)
+        return ExampleStore(folder)
+
+    return build
+
+
+def numbered(numbers, **more):
+    return [{"prompt": f"p{number}", "completion": "c"} | more for number in numbers]
+
+
+def prompts(examples):
+    return [one.prompt for one in examples]
+
+
+@pytest.mark.parametrize(("record", "prompt", "replies"), FORMS)
+def test_each_form(record, prompt, replies):
+    assert as_example(record, "task")[:2] == (prompt, tuple(replies))
+
+
+def test_a_worked_answer_gives_its_final_one():
+    example = as_example({"question": "q", "answer": "2+2=<<2+2=4>>4\n#### 1,004", "kind": "sums"}, "kind")
+    assert (example.replies, example.answer, example.task) == (
+        ("2+2=<<2+2=4>>4\n#### 1,004",),
+        "1,004",
+        "sums",
+    )
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ('{"prompt": ', "is not JSON"),
+        ({"text": "a"}, r"no prompt among its fields \['text'\]"),
+        ({"prompt": " ", "completion": "b"}, "empty prompt"),
+        ({"prompt": "a", "completion": ["b"]}, "a list as completion"),
+        ({"prompt": "a", "completion": "\ud800"}, "surrogate"),
+        ({"messages": []}, "no list of turns"),
+        ({"messages": [assistant("a")]}, "empty prompt"),
+        ({"messages": [{"role": "usr", "content": "a"}]}, "role 'usr' in turn 1"),
+        ({"messages": [user("a"), assistant(None)]}, "nothing as turn 2"),
+        ({"messages": [user("a"), assistant("b") | {"weight": 0}]}, "weight"),
+        ({"prompt": "a", "chosen": "b"}, "no 'rejected'"),
+        ({"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("b")]}, "differ"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 2}, "none of its choices"),
+        ({"question": "q", "choices": ["B", "A"], "answer": "A"}, "could be"),
+    ],
+)
+def test_a_malformed_record_is_named_by_file_and_line(build, record, cause):
+    with pytest.raises(UserError, match=f"given.jsonl, line 3 .*{cause}"):
+        build([*numbered([0]), "", record])
+
+
+def test_no_prompt_is_on_both_sides_whatever_the_order(build):
+    records = numbered(range(100)) + [{"prompt": f" p{n}\n", "completion": "d"} for n in range(100)]
+    store, backwards = build(records, held_out=0.07), build(records[::-1], held_out=0.07)
+    assert store.manifest.examples == {"train": 186, "held_out": 14, "unseen": 0}
+    assert not {*map(str.strip, prompts(store.train))} & {*map(str.strip, prompts(store.held_out))}
+    assert sorted(prompts(store.held_out)) == sorted(prompts(backwards.held_out))
+
+
+def test_fewer_examples_are_part_of_more_and_are_scored_alike(build):
+    few, more = (build(numbered(range(100)), max_examples=n, evaluation_examples=3) for n in (10, 40))
+    assert few.train == more.train[:10] and few.held_out == more.held_out and len(few.held_out) == 3
+
+
+def test_a_test_file_and_whole_tasks_are_held_out(build, tmp_path):
+    build(numbered([0, 100], task="a"), "test.jsonl")
+    records = numbered(range(10), task="a") + numbered([9, 10], task="other")
+    store = build(records, held_out_source=str(tmp_path / "test.jsonl"), held_out_tasks="other")
+    assert sorted(prompts(store.train)) == [f"p{n}" for n in range(1, 9)]
+    assert (sorted(prompts(store.held_out)), sorted(prompts(store.unseen))) == (["p0", "p100"], ["p10", "p9"])
+    with pytest.raises(UserError, match="nearest is 'other'"):
+        build(records, held_out_tasks="others")
+    with pytest.raises(UserError, match="no other task"):
+        build(records, held_out_tasks=["a", "other"])
+
+
+def test_a_long_prompt_keeps_its_end(build):
+    store = build(
+        [{"prompt": "abcd", "completion": "long"}, {"input": "efgh", "output": "long"}], max_characters=2
+    )
+    examples = store.train + store.held_out
+    assert sorted(prompts(examples), key=len) == [[user("gh")], "cd"] and examples[0].replies == ("long",)
+    assert store.manifest.conversations
+
+
+def test_a_folder_and_a_glob(build, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "README.md").write_text("About")
+    (folder / "b.jsonl.gz").write_bytes(gzip.compress(json.dumps(numbered([5])[0]).encode()))
+    for source in (folder, folder / "*.jsonl*"):
+        store = build(numbered(range(3)), "set/a.jsonl", source=str(source))
+        assert sum(store.manifest.examples.values()) == 4
+        assert store.manifest.fingerprint == examples_fingerprint(ExamplesConfig(source=str(source)))
+
+
+def test_sources_that_are_refused(build, monkeypatch):
+    for source, cause in (("nowhere.jsonl", "does not exist"), ("builtin:nothing", "Those built in")):
+        with pytest.raises(UserError, match=cause):
+            build([], source=source)
+    with pytest.raises(UserError, match="holds no examples"):
+        build([])
+    monkeypatch.setattr(files, "MOST_BYTES", 10)
+    with pytest.raises(UserError, match="the limit for examples"):
+        build(["not even read"])
