@@ -1,5 +1,6 @@
 """The last stage of a sweep: the models of variants with a `think` section attempt their task."""
 
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -42,10 +43,11 @@ def _sample(study: Study, folder: StudyFolder, progress: Progress) -> None:
     """Each run keeps its own samples, and samples.csv is derived from them."""
     settings = {variant.name: variant.settings for variant in study.variants}
     models, lines = open_models(folder.root), [HEADER.decode()]
+    verifier_for = cache(partial(best_verifier, models))
     for model in writers(models):
         own = settings.get(model.training["variant"])  # a later stage has no section `think`
         if own and own.think and own.task and not is_verifier(model):
-            thinker = Thinker(model, own.task, own.think, best_verifier(models, own.task))
+            thinker = Thinker(model, own.task, own.think, verifier_for(own.task))
             shelf = RunFolder(folder.root, model.training["run"]).samples
             lines += _filled(shelf / f"{thinker.digest}.csv", thinker, progress)
     _set_aside_foreign_rows(folder, lines, progress)
@@ -58,6 +60,7 @@ def _filled(path: epath.Path, thinker: Thinker, progress: Progress) -> list[str]
     if in_bucket(path) and path.exists() and not local.exists():
         write_atomically(epath.Path(local), path.read_bytes().decode())
     with open_samples(local) as table:
+        thinker.check(table)
         thinker.fill(table, progress)
         if in_bucket(path):
             path.write_bytes(local.read_bytes())

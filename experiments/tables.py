@@ -82,6 +82,7 @@ class RunsTable:
             "tokenizer": f"v{dict(run.sources).get('tokenizer', manifest.tokenizer)}",
             "rehearsal": self._rehearsal,
         }
+        row |= run.recipe.objective.provenance(job.store, dict(job.point.cast))
         if job.point.neighbour:
             row["rate_check_of"] = job.point.neighbour.of.name(job.store)
         if job.point.role == "check" and (stored := self._forecasts.stored(job)):

@@ -19,7 +19,7 @@ from scaling.generate.engine import Engine
 from scaling.generate.samples import Endings, Sampling
 from scaling.generate.step_search import search_steps
 from scaling.generate.unmasking import Unmasker, UnmaskingSolver
-from scaling.generate.verifier import Verifier
+from scaling.generate.verifier import AnyVerifier, Verifier
 from scaling.generate.writers import diffuses
 from scaling.model.language_model import LanguageModel
 from scaling.tasks import Task
@@ -39,7 +39,7 @@ class Method(NamedTuple):
 
 class Thinker:
     def __init__(
-        self, model: LanguageModel, task: Task, settings: Thinking, verifier: Verifier | None = None
+        self, model: LanguageModel, task: Task, settings: Thinking, verifier: AnyVerifier | None = None
     ) -> None:
         """Checks all that can be checked without the weights."""
         self._model, self._task, self._settings, self._verifier = model, task, settings, verifier
@@ -95,7 +95,7 @@ class Thinker:
         table.require_same_setup(self._problem_rows)
 
     def fill(self, table: SamplesTable, progress: Progress) -> None:
-        self.check(table)
+        """Of a table that has passed `check`."""
         missing = [
             [
                 [at for at, key in enumerate(method.keys) if row | key not in table]
@@ -162,6 +162,11 @@ class Thinker:
     def _search(self, width: int) -> Method:
         if not self._verifier:
             raise UserError(f"A search needs a verifier, and there is none for {self._model.name}.")
+        if not isinstance(self._verifier, Verifier):
+            raise UserError(
+                f"A search rates unfinished chains, and the reward model {self._verifier.model.name} knows "
+                "only whole replies. Leave out the search widths, or train one with `objective: verify`."
+            )
         return self._in_rounds(
             [{"search_width": width, "sample": 0}],
             lambda solver, posed: [[best] for best in search_steps(solver, posed, width)],

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,9 @@ from experiments.thinker import Thinker
 from scaling.data.config import TFDS_PREFIX
 from scaling.errors import UserError
 from scaling.files import in_bucket
-from scaling.generate.verifier import Verifier
+from scaling.generate.verifier import VERIFIERS, AnyVerifier
 from scaling.generate.writers import writers
 from scaling.model.language_model import LanguageModel
-from scaling.objectives import Verify
 from scaling.tasks import TASKS, Task
 from scaling.tasks.questions import Questions
 
@@ -43,13 +43,13 @@ def think(
     thinking, path = validate(Thinking, settings, ""), _table_path(out)
     models, judges = open_models(model), open_models(verifier) if verifier else []
     if judges and not any(map(is_verifier, judges)):
-        raise UserError(f"{verifier} is no verifier: train one with `objective: verify`.")
+        raise UserError(f"{verifier} is no verifier: train one with the objective `verify` or `reward`.")
     if all(map(is_verifier, models)):
         raise UserError(f"{model} is a verifier. Give it as --verifier, beside a model that it is to judge.")
-    thinkers = []
+    thinkers, verifier_for = [], cache(partial(best_verifier, judges or models))
     for one in writers([one for one in models if not is_verifier(one)]):
         own = task_for(one, task, task_settings or {})
-        judge = best_verifier(judges or models, own, required=bool(judges) and own.form == "chain")
+        judge = verifier_for(own, required=bool(judges) and own.form == "chain")
         thinkers.append(Thinker(one, own, thinking, judge))
     with open_samples(path) as table, Progress(quiet) as progress:
         for thinker in thinkers:  # all before any, so that a refusal does not come hours in
@@ -60,15 +60,20 @@ def think(
 
 
 def is_verifier(model: LanguageModel) -> bool:
-    return model.training.get("objective") == Verify().name
+    return model.training.get("objective") in VERIFIERS
 
 
-def best_verifier(models: Sequence[LanguageModel], task: Task, required: bool = False) -> Verifier | None:
-    """Of those that can judge the task, the one that was trained longest."""
+def best_verifier(models: Sequence[LanguageModel], task: Task, required: bool = False) -> AnyVerifier | None:
+    """Of the better kind that can judge the task, the one that was trained longest."""
+
+    def rank(model: LanguageModel) -> tuple[int, int, int]:
+        own = model.training  # the FLOPs of a Hugging Face model's descendant are unknown
+        return list(VERIFIERS).index(own["objective"]), -(own["train_flops"] or 0), -own["train_tokens"]
+
     refusals = []
-    for model in sorted(filter(is_verifier, models), key=lambda model: -(model.training["train_flops"] or 0)):
+    for model in sorted(filter(is_verifier, models), key=rank):
         try:
-            return Verifier(model, task)
+            return VERIFIERS[model.training["objective"]](model, task)
         except UserError as error:
             refusals.append(error)
     if required:

@@ -10,7 +10,7 @@ from scaling.accounting.flops import reading_flops, writing_flops
 from scaling.generate.engine import Engine
 from scaling.generate.sampler import stream
 from scaling.generate.samples import Request, Sample, Sampling
-from scaling.generate.verifier import Verifier
+from scaling.generate.verifier import AnyVerifier
 from scaling.tasks import Problem, Task, Verdict
 
 
@@ -34,7 +34,7 @@ class Solver:
     engine: Engine
     task: Task
     sampling: Sampling
-    verifier: Verifier | None = None
+    verifier: AnyVerifier | None = None
 
     def attempts(
         self, posed: Sequence[Posed], numbers: Sequence[Sequence[int]]

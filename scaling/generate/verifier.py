@@ -1,7 +1,7 @@
-"""Scores replies with a model that was trained with the objective `verify`."""
+"""Scores replies with a model that was trained with the objective `verify` or `reward`."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import batched
 from typing import NamedTuple
 
@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 from jaxtyping import Array, Float, Int, PyTree
+from scipy.special import expit
 
 from scaling.accounting.flops import reading_flops, writing_flops
+from scaling.data.examples.replies import Reply
+from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
+from scaling.generate.judge import Judge
 from scaling.model.config import ModelConfig
 from scaling.model.kernels import Kernels, products_in
-from scaling.model.language_model import LanguageModel
+from scaling.model.language_model import LanguageModel, Message
 from scaling.model.network import blank_network
 from scaling.objectives.verify import log_odds
 from scaling.tasks import Generated, Problem, Task
+from scaling.train.mesh import mesh_of
 from scaling.train.trainer import cache_compiled_programs
 
 ROWS = 32  # one shape for every call: it compiles once, and no score depends on what it was batched with
@@ -26,26 +31,46 @@ FREE_SETTINGS = {"difficulty", "training_problems"}  # in which a task may diffe
 
 
 class Judgement(NamedTuple):
-    score: float  # the probability that the reply is right as far as it goes
+    score: float  # from 0 to 1; by steps, the probability that the reply is right as far as it goes
     flops: int  # of the question and the reply; less that of a shorter reply, it is that of the rest
 
 
-class Verifier:
+class RewardVerifier:
+    """Judges whole replies, by the sigmoid of their reward. It reads a question without any examples."""
+
     def __init__(self, model: LanguageModel, task: Task) -> None:
-        own = model.task or {}
-        for key, value in task.model_dump(mode="json", exclude=FREE_SETTINGS).items():
-            if own.get(key) != value:
-                raise UserError(
-                    f"The verifier {model.name} was trained with task.{key}={own.get(key)}, and not {value}."
-                )
-        assert isinstance(task, Generated)
-        if task.context_needed() > model.config.context:
-            raise UserError(
-                f"These problems are too long for the verifier {model.name}. Lower the difficulty."
-            )
+        if model.task:  # one that learnt from a file may be tried on anything
+            _require_own_task(model, task)
+        self.model = model
+        self._converses = ExampleStore(model.training["store"]).manifest.conversations
+
+    @cached_property
+    def _judge(self) -> Judge:
         cache_compiled_programs()
+        return Judge(self.model, mesh_of((1, 1, 1)))
+
+    def judge(self, pairs: Sequence[tuple[Problem, str]]) -> list[Judgement]:
+        distinct = list(dict.fromkeys(pairs))
+        prompts = [
+            [Message(role="user", content=problem.question)] if self._converses else problem.question
+            for problem, _ in distinct
+        ]
+        rated = self._judge.rate(prompts, [[Reply(reply)] for _, reply in distinct])
+        found = {pair: rating for pair, (rating,) in zip(distinct, rated, strict=True)}
+        return [Judgement(float(expit(found[pair].score)), found[pair].flops) for pair in pairs]
+
+
+class Verifier:
+    """Judges a chain at any of its steps."""
+
+    def __init__(self, model: LanguageModel, task: Task) -> None:
+        _require_own_task(model, task)
         self.model, self._step_end = model, task.step_end
-        self._weights = jax.device_put(traverse_util.unflatten_dict(model.read_weights(), sep="/"))
+
+    @cached_property
+    def _weights(self) -> PyTree:
+        cache_compiled_programs()
+        return jax.device_put(traverse_util.unflatten_dict(self.model.read_weights(), sep="/"))
 
     def judge(self, pairs: Sequence[tuple[Problem, str]]) -> list[Judgement]:
         """A reply that is empty or ends with a step is taken as unfinished, and any other as whole."""
@@ -75,6 +100,24 @@ class Verifier:
             return Judgement(float(np.exp(log_right[row, start:stop].sum())) if fits else 0.0, flops)
 
         return [judgement(row, *span) for row, span in enumerate(spans)]
+
+
+type AnyVerifier = Verifier | RewardVerifier
+
+VERIFIERS = {"verify": Verifier, "reward": RewardVerifier}
+"""By the objective of their training, the better kind first."""
+
+
+def _require_own_task(model: LanguageModel, task: Task) -> None:
+    own = model.task or {}
+    for key, value in task.model_dump(mode="json", exclude=FREE_SETTINGS).items():
+        if own.get(key) != value:
+            raise UserError(
+                f"The verifier {model.name} was trained with task.{key}={own.get(key)}, and not {value}."
+            )
+    assert isinstance(task, Generated)
+    if task.context_needed() > model.config.context:
+        raise UserError(f"These problems are too long for the verifier {model.name}. Lower the difficulty.")
 
 
 @partial(jax.jit, static_argnums=0)

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import PyTree
 
+from scaling.data.examples.replies import Rating, Reply
 from scaling.generate.samples import Request, Sample, Sampling
 from scaling.model.config import ModelConfig
-from scaling.model.language_model import LanguageModel, TextCodec
+from scaling.model.language_model import LanguageModel, Prompt, TextCodec
 from scaling.train.state import TrainState
 
 type Table = dict[str, np.ndarray]
@@ -50,6 +51,12 @@ class Backstage(Protocol):
         self, author: TrainState | LanguageModel, requests: Sequence[Request], sampling: Sampling
     ) -> list[list[Sample]]:
         """Samples from another model, or from the run's own as it is in this state."""
+        ...
+
+    def rate(
+        self, judge: LanguageModel, prompts: Sequence[Prompt], replies: Sequence[Sequence[Reply]]
+    ) -> list[list[Rating]]:
+        """What a reward model, or any language model, makes of each prompt's replies."""
         ...
 
     def as_model(self, state: TrainState) -> LanguageModel:

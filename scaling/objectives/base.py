@@ -46,6 +46,7 @@ class Objective(Config):
     needs_cast: ClassVar[bool] = False  # such as a teacher
     writes: ClassVar[bool] = True  # whether the model that it leaves is one to sample
     descends: ClassVar[bool] = True  # whether a training loss that ends above its best shows a divergence
+    only_samples: ClassVar[bool] = False  # its parent, as that was stored
     tuning_rate: ClassVar[float] = 0.1  # from a parent's weights, the share of the rate of pre-training
 
     @property
@@ -178,6 +179,10 @@ class Objective(Config):
 
     def columns(self) -> dict[str, Any]:
         """Settings that the analysis reads from the table."""
+        return {}
+
+    def provenance(self, store: Any, roles: Collection[str]) -> dict[str, str]:
+        """Columns that say who labelled the data, where that depends on the data."""
         return {}
 
     def toy(self) -> Self:

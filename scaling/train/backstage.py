@@ -1,7 +1,7 @@
 """What a run of a later stage does outside its steps: it inherits weights, keeps data and draws samples."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from threading import RLock
 from typing import Any
@@ -15,14 +15,16 @@ from jaxtyping import PyTree
 
 from scaling.config import digest
 from scaling.data.codecs import save_codec
+from scaling.data.examples.replies import Rating, Reply
 from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
 from scaling.files import write_atomically
 from scaling.generate.engine import Engine
+from scaling.generate.judge import Judge
 from scaling.generate.sampler import draw
 from scaling.generate.samples import Request, Sample, Sampling
 from scaling.model.config import ModelConfig
-from scaling.model.language_model import Arrays, LanguageModel, TextCodec
+from scaling.model.language_model import Arrays, LanguageModel, Prompt, TextCodec
 from scaling.model.quantization import unpack
 from scaling.objectives.backstage import Table
 from scaling.train.folder import RunFolder
@@ -46,6 +48,7 @@ class RunBackstage:
     trainer: Trainer
     cast: Mapping[str, LanguageModel]
     on_note: Callable[[str], None]
+    _judges: dict[str, Judge] = field(default_factory=dict)  # kept on the devices from one round to the next
 
     @property
     def model(self) -> ModelConfig:
@@ -107,13 +110,25 @@ class RunBackstage:
     def write(
         self, author: TrainState | LanguageModel, requests: Sequence[Request], sampling: Sampling
     ) -> list[list[Sample]]:
-        model, mesh = self.as_model(author) if isinstance(author, TrainState) else author, self.trainer.mesh
+        model = self.as_model(author) if isinstance(author, TrainState) else author
+        drawn = draw(Engine(model, self._mesh_for(model), self.precision), requests, sampling)
+        return [[Sample(*sample) for sample in own] for own in from_leader(lambda: drawn)]
+
+    def rate(
+        self, judge: LanguageModel, prompts: Sequence[Prompt], replies: Sequence[Sequence[Reply]]
+    ) -> list[list[Rating]]:
+        if judge.identity not in self._judges:
+            self._judges[judge.identity] = Judge(judge, self._mesh_for(judge), self.precision)
+        rated = from_leader(lambda: self._judges[judge.identity].rate(prompts, replies))
+        return [[Rating(*rating) for rating in own] for own in rated]
+
+    def _mesh_for(self, model: LanguageModel) -> Mesh:
+        mesh = self.trainer.mesh
         if jax.process_count() > 1:  # the sampler serves one host, so each draws the same on its own devices
             mesh = Mesh(np.reshape(mesh.local_devices, (-1, 1, 1)), mesh.axis_names, mesh.axis_types)
         elif model.config.kv_heads % mesh.shape["tensor"]:
             mesh = Mesh(mesh.devices.reshape(-1, 1, 1), mesh.axis_names, mesh.axis_types)
-        drawn = draw(Engine(model, mesh, self.run.recipe.training.precision), requests, sampling)
-        return [[Sample(*sample) for sample in own] for own in from_leader(lambda: drawn)]
+        return mesh
 
     def map(self, function: Callable[[Any, PyTree], PyTree], state: TrainState, examples: PyTree) -> PyTree:
         return self.trainer.map(function, state, examples)
