@@ -93,6 +93,8 @@ def _points(stage: Stage, variant: str, cast: Cast, size: Size, shapes: Shapes) 
                 raise UserError("New weights need a budget. Give one of tokens, tokens_per_param or flops.")
             yield at(usual.replace(seed=seed, trains=False), 0)
             continue
+        if not objective.trains:
+            raise UserError(f"The objective {objective.name} only scores its parent. Drop the budget.")
         for tokens in sorted(budgets_of(size, model, not inherits, token_flops)):
             recipe = usual if settings.branches or inherits else recipe_for(tokens / params)
             yield past_warmup(

@@ -44,6 +44,7 @@ class Objective(Config):
     likelihood: ClassVar[Literal["exact", "bound"]] = "exact"  # what its bits per byte are, if it has any
     reads: ClassVar[Literal["corpus", "examples"]] = "corpus"
     needs_cast: ClassVar[bool] = False  # such as a teacher
+    trains: ClassVar[bool] = True  # false for one that only scores its parent, and so takes no budget
     writes: ClassVar[bool] = True  # whether the model that it leaves is one to sample
     descends: ClassVar[bool] = True  # whether a training loss that ends above its best shows a divergence
     only_samples: ClassVar[bool] = False  # its parent, as that was stored
