@@ -8,6 +8,7 @@ from scaling.config import one_of
 from scaling.tasks.addition import Addition
 from scaling.tasks.base import Problem, Task, Verdict
 from scaling.tasks.generated import Generated
+from scaling.tasks.lookup import Lookup
 from scaling.tasks.modular import Modular
 from scaling.tasks.multiplication import Multiplication
 
@@ -17,6 +18,7 @@ TASKS: dict[str, type[Generated]] = {
     "modular": Modular,
     "addition": Addition,
     "multiplication": Multiplication,
+    "lookup": Lookup,
 }
 
 
