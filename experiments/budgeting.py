@@ -25,7 +25,7 @@ class Budget(Summarised):
     def summary(self) -> list[Block]:
         table, *account = self.forecast.summary()
         assert isinstance(table, pd.DataFrame)
-        hours, dollars = self.models["hours"].map("{:,.3g}".format), self.models["dollars"].map(format_count)
+        hours, dollars = self.models["hours"].map("{:,.1f}".format), self.models["dollars"].map(format_count)
         return [table.assign(hours=hours, dollars=dollars), self._assumption, *account]
 
     def to_dict(self) -> dict[str, Any]:

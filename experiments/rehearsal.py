@@ -63,7 +63,7 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
 
 @contextmanager
 def compiling_quickly(points: list[Point], machine: Machine) -> Iterator[None]:
-    """On a CPU, optimizing a toy's machine code takes longer than all its steps, unless it has a real head."""
+    """On a CPU, optimizing a toy's machine code takes longer than its steps, unless it has a real head."""
     earlier = jax.config.read(UNOPTIMIZED)
     small = all(point.run.recipe.model.vocab_size <= 4 * VOCAB_SIZE for point in points)
     jax.config.update(UNOPTIMIZED, earlier or (small and machine.platform == "cpu"))
