@@ -57,7 +57,7 @@ def _points(stage: Stage, variant: str, cast: Cast, size: Size, shapes: Shapes) 
     )
     size, data = size.replace(objective=objective), _data(stage, first, objective)
     if objective.only_samples and (size.tokens or size.tokens_per_param or size.flops or settings.quantize):
-        raise UserError(f"The objective {objective.name} samples its parent, and takes no budget or quantize.")
+        raise UserError(f"The objective {objective.name} only samples: give no budget or quantize.")
     inherits = "parent" in cast and settings.inherit
     model = (
         _continued(stage, first, objective)
