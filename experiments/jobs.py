@@ -36,6 +36,6 @@ class Job:
 
     def cast(self) -> dict[str, LanguageModel]:
         return {
-            role: origin.model or run_model(RunFolder(self.root, origin.name), origin.facts["variant"])
+            role: origin.model or run_model(RunFolder(self.root, origin.name), origin.kind)
             for role, origin in self.point.cast
         }

@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import cache
 
 from analysis.counts import format_count
-from experiments.points import Data, Origin, Point
+from experiments.models import open_models
+from experiments.points import Data, Facts, Origin, Point
 from experiments.stage_settings import Selection
+from experiments.toys import toy_model
 from scaling.accounting.params import count_params
 from scaling.config import digest, nearest
 from scaling.errors import UserError
@@ -24,11 +26,14 @@ class Origins:
         self._outside, self._inside = cache(self._outside), cache(self._inside)
 
     def select(self, selection: Selection, earlier: list[Point], place: str) -> list[Origin]:
-        found = [self._named(name, earlier, place) for name in selection.of]
-        if not (found := found or [[self._inside(p) for p in earlier if p.role == "fit" and not p.cast]])[0]:
+        grid = [point for point in earlier if point.role == "fit" and not point.cast]
+        found = [self._named(name, earlier, place) for name in selection.of] or [
+            list(map(self._inside, grid))
+        ]
+        if not found[0]:
             raise UserError(f"In {place}: name a model, since the study has no sizes of its own.")
         runs = "one" if self._rehearsal else selection.runs
-        return list(dict.fromkeys(origin for group in found for origin in _narrowed(group, runs)))
+        return [*{origin.name: origin for group in found for origin in _narrowed(group, runs)}.values()]
 
     def _named(self, name: str, earlier: list[Point], place: str) -> list[Origin]:
         if own := [p for p in earlier if name in (p.variant, p.entry) and p.role != "rate"]:
@@ -45,9 +50,9 @@ class Origins:
         run, recipe, store = point.run, point.run.recipe, self._stores and self._stores[point.data]
         first = point.cast[0][1] if point.cast else None  # whose tokenizer it has
         parent = point.built_on.get("parent")
-        before = parent.facts["flops"] if parent else 0
-        facts = {"variant": point.variant, "seed": recipe.seed, "params": point.params}
-        facts |= {"tokens": run.tokens, "flops": None if before is None else before + run.flops}
+        before = parent.facts.flops if parent else 0
+        flops = None if before is None else before + run.flops
+        series = digest(point.variant, recipe.model, recipe.seed, run.parent, run.sources)
         return Origin(
             name=run.name(store) if store else digest(point.data, run),
             label=f"{format_count(point.params)}/{format_count(run.tokens)}",
@@ -56,40 +61,29 @@ class Origins:
             tokenizer=first.tokenizer if first else store.manifest.tokenizer if store else "",
             data=point.data,
             lineage=first.lineage if first else point.data,
-            facts=facts | {"trunk": digest(point.data, run.trunk) if point.branched else _sibling_key(point)},
+            facts=Facts(point.params, point.variant, recipe.seed, run.tokens, flops, series),
             point=point,
         )
 
     def _outside(self, name: str) -> list[Origin]:
-        from experiments.models import open_models  # which is slow to import
-
         return [_toy(origin) if self._rehearsal else origin for origin in map(_of_model, open_models(name))]
-
-
-def _sibling_key(point: Point) -> str:
-    """Equal for independent runs that differ in their budget alone."""
-    return digest(
-        point.variant, point.run.recipe.model, point.run.recipe.seed, point.run.parent, point.run.sources
-    )
 
 
 def _of_model(model: LanguageModel) -> Origin:
     own = model.training
-    facts = {key: own.get(key) for key in ("variant", "seed")} | {"params": count_params(model.config).params}
-    facts |= {"tokens": own.get("train_tokens"), "flops": own.get("train_flops")}
-    objective = (
-        own["recipe"].objective if own else Causal() if model.config.architecture == "decoder" else Instruct()
-    )
+    variant, seed, tokens, flops = map(own.get, ("variant", "seed", "train_tokens", "train_flops"))
+    series = digest(variant, seed, model.config, own.get("cast"))
+    plain = Causal() if model.config.architecture == "decoder" else Instruct()
     task = model.task and TASKS[model.task["name"]].model_validate(model.task)
     return Origin(
         name=model.identity,
         label=own.get("run", model.name),
         config=own["recipe"].model if own else model.config,
-        objective=objective,
+        objective=own["recipe"].objective if own else plain,
         tokenizer=model.codec.digest,
         data=Data(task=task or None, stored=own["store"]) if own else None,
         lineage=model,
-        facts=facts | {"trunk": digest(facts["variant"], facts["seed"], model.config, own.get("cast"))},
+        facts=Facts(count_params(model.config).params, variant, seed, tokens, flops, series),
         model=model,
     )
 
@@ -97,19 +91,17 @@ def _of_model(model: LanguageModel) -> Origin:
 def _narrowed(origins: list[Origin], runs: str) -> list[Origin]:
     if runs == "all":
         return origins
-    by_length = sorted(origins, key=lambda origin: origin.facts["tokens"] or 0)
-    longest = set({origin.facts["trunk"]: origin for origin in by_length}.values())
+    by_length = sorted(origins, key=lambda origin: origin.facts.tokens or 0)
+    longest = set({origin.facts.series: origin for origin in by_length}.values())
     kept = [origin for origin in origins if origin in longest]
     if runs == "longest":
         return kept
-    most = max(origin.facts["params"] for origin in kept)
-    return [origin for origin in kept if origin.facts["params"] == most][: 1 if runs == "one" else None]
+    most = max(origin.facts.params for origin in kept)
+    return [origin for origin in kept if origin.facts.params == most][: 1 if runs == "one" else None]
 
 
 def _toy(origin: Origin) -> Origin:
     """A rehearsal keeps a model's tokenizer and options, and gives it a few random weights."""
-    from experiments.toys import toy_model
-
     assert origin.model
     model = toy_model(origin.model)
     config = model.config.replace(context=origin.config.context, max_context=origin.config.max_context)

@@ -1,6 +1,6 @@
 """A run and its place in a study: what it reads, and which models it builds on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from analysis.counts import format_count
@@ -42,20 +42,39 @@ class Data(NamedTuple):
         return load_tokenizer(path).vocab_size if path else self.tokenizer.size
 
 
-@dataclass(frozen=True)
+class Facts(NamedTuple):
+    """Of a Hugging Face model, only the first is known."""
+
+    params: int
+    variant: str | None
+    seed: int | None
+    tokens: int | None
+    flops: int | None  # with those of its ancestors
+    series: str  # equal for runs that differ in their budget alone
+
+
+@dataclass(frozen=True, eq=False)
 class Origin:
-    """A model that a stage builds on: a run of the same study, or one that is already there."""
+    """A model that a stage builds on: a `point` of the same study, or a `model` that is already there."""
 
     name: str  # part of the names of the runs that build on it
-    label: str = field(compare=False)
-    config: ModelConfig = field(compare=False)
-    objective: Objective = field(compare=False)
-    tokenizer: str = field(compare=False)  # empty until the data is prepared
-    data: Data | None = field(compare=False)  # what it last trained on
-    lineage: "Data | LanguageModel" = field(compare=False)  # where its tokenizer comes from
-    facts: dict[str, Any] = field(compare=False)  # params, and if known tokens, flops, variant and seed
-    point: "Point | None" = field(default=None, compare=False)
-    model: LanguageModel | None = field(default=None, compare=False)
+    label: str
+    config: ModelConfig
+    objective: Objective
+    tokenizer: str  # empty until the data is prepared
+    data: Data | None  # what it last trained on
+    lineage: Data | LanguageModel  # where its tokenizer comes from
+    facts: Facts
+    point: "Point | None" = None
+    model: LanguageModel | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.facts.variant or self.label
+
+
+type Cast = dict[str, Origin]
+"""By role. The first is the parent, or a student's teacher."""
 
 
 class Neighbour(NamedTuple):
@@ -142,7 +161,7 @@ def _lineage(point: Point) -> dict[str, Any]:
     for role, origin in point.built_on.items():
         columns[role] = origin.name if origin.point else origin.label
         columns |= {
-            f"{role}_{key}": origin.facts.get(key) for key in ("variant", "params", "tokens", "flops")
+            f"{role}_{key}": getattr(origin.facts, key) for key in ("variant", "params", "tokens", "flops")
         }
     for role, flops in recipe.cast_flops.items() if run.steps else ():
         columns[f"{role}_use_flops"] = run.steps * recipe.rows * flops

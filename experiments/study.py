@@ -58,6 +58,10 @@ class Size(Config):
     rules: Rules = Rules()
     execution: Execution = Execution()
 
+    @property
+    def has_budgets(self) -> bool:
+        return bool(self.tokens or self.tokens_per_param or self.flops)
+
     @model_validator(mode="after")
     def _leave_vocabulary_to_tokenizer(self) -> Self:
         if self.model.vocab_size != BY_RULE:
@@ -152,6 +156,10 @@ class Stage:
     has_objective: bool  # of its own; otherwise it follows from the data and the parent
     corpus: CorpusConfig  # the study's, for a parent that has no text of its own
     tuning: dict[str, Any]
+
+    @property
+    def inherits(self) -> bool:
+        return self.settings.inherit and not self.students
 
 
 @dataclass(frozen=True)

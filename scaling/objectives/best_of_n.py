@@ -29,6 +29,7 @@ class BestOfN(Preferring):
     draws: Count = 64  # for each held-out prompt. Every n is estimated from all of them
 
     roles: ClassVar[set[str]] = {"reward", "judge"}
+    trains: ClassVar[bool] = False
     only_samples: ClassVar[bool] = True
 
     @model_validator(mode="after")
