@@ -1,7 +1,128 @@
-import pandas as pd
+"""What instruction tuning reaches, by variant, size and LoRA rank. See docs/tuning.md."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+
+from analysis.counts import format_count
+from analysis.plots.style import add_legend, prepare
 from analysis.stages.finding import Finding, Questions
+from analysis.stages.transfer import Transfer
+from analysis.summary import Block, records
+
+# Rows that cut their examples in different places have different `scored_tokens`.
+DATA = ["corpus", "tokenizer", "architecture", "scored_tokens"]
+TEXT_SCORES = ["exact_match", "rouge_1", "rouge_2", "rouge_l", "bleu"]
+SCORES = [prefix + name for prefix in ("", "unseen_") for name in ("loss", *TEXT_SCORES)]
+SHOWN = {"loss": "loss", "exact_match": "exact", "rouge_l": "ROUGE-L", "bleu": "BLEU"}
+SHOWN |= {"unseen_loss": "unseen loss", "unseen_rouge_l": "unseen ROUGE-L"}
+UNFIT = [f"{part}_{way}" for part in ("train", "held_out", "unseen") for way in ("cut", "dropped")]
+OPTIONAL = [*DATA, *SCORES, *UNFIT, "lora_rank", "parent_tokens", "unique_tokens", "filled", "replies"]
+
+
+class Tuned(Finding):
+    def __init__(self, title: str, rows: pd.DataFrame) -> None:
+        cells = rows.groupby(["params", "variant", "lora_rank", "inherits", "tokens"], dropna=False)
+        self.title, self._rows = title, rows
+        self.cells = cells[SCORES].mean().assign(seeds=cells.size()).reset_index()
+
+    def summary(self) -> list[Block]:
+        shown = {key: title for key, title in SHOWN.items() if self.cells[key].count()}
+        budget, cells = _common_budget(self.cells)
+        table = [
+            {"size": format_count(own["params"]), "variant": own["variant"]}
+            | {"tokens": format_count(own["tokens"]) if own["tokens"] else "0"}
+            | {title: "-" if np.isnan(own[key]) else f"{own[key]:.3f}" for key, title in shown.items()}
+            for own in cells.to_dict("records")
+        ]
+        text = (
+            f"Each variant is shown on {format_count(budget)} tokens, or else at its longest. "
+            if budget
+            else ""
+        )
+        text += (
+            "Parents are the longest trained of each size, and seeds are averaged. "
+            "Losses are in nats a token of the held-out replies."
+        )
+        if (replies := self._rows["replies"].min()) > 0:
+            text += (
+                f" The other scores are of greedy replies to {replies:.0f} prompts, so an exact match "
+                f"has a standard error of up to {0.5 / replies**0.5:.2f}."
+            )
+        worst = self._rows[UNFIT].max()
+        lost = [f"{count:,.0f} {key.replace('_', ' ')}" for key, count in dict(worst).items() if count > 0]
+        return [
+            text,
+            pd.DataFrame(table),
+            *([f"Examples that did not fit: {', '.join(lost)}."] if lost else []),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"scores": records(self.cells)}
+
+    def figures(self) -> dict[str, Callable[[Axes], Axes]]:
+        trained = self.cells.loc[self.cells["tokens"] > 0]
+        if trained.empty:
+            return {}
+        budget, _ = _common_budget(trained)
+        common, on = trained.loc[trained["tokens"] == budget], f"on {format_count(budget)} tokens"
+        largest = trained.loc[trained["params"] == (size := trained["params"].max())]
+        caption = f"The loss on replies at {format_count(size)} parameters"
+        figures: dict[str, Callable] = {caption: partial(_draw, largest, "tokens", "loss", "variant")}
+        if len({*common["params"]}) > 1:
+            for score in (key for key in ("loss", "unseen_loss", "rouge_l") if common[key].count()):
+                figures[f"By size, {on}: {SHOWN[score]}"] = partial(_draw, common, "params", score, "variant")
+        if len({*(ranked := common.dropna(subset="lora_rank"))["lora_rank"]}) > 1:
+            ranked = ranked.assign(size=ranked["params"].map(format_count))
+            figures[f"By LoRA rank, {on}"] = partial(_draw, ranked, "lora_rank", "loss", "size")
+        return figures
+
+
+def _common_budget(cells: pd.DataFrame) -> tuple[float, pd.DataFrame]:
+    """The longest that most variants share, and each variant's cell at it, or else its longest."""
+    budget = max(cells.loc[cells["tokens"] > 0, "tokens"].mode(), default=0)
+    order = np.lexsort([cells["tokens"], cells["tokens"] == budget])
+    return budget, cells.iloc[order].drop_duplicates(["params", "variant"], keep="last").sort_index()
+
+
+def _draw(cells: pd.DataFrame, x: str, y: str, by: str, ax: Axes) -> Axes:
+    prepare(ax, "LoRA rank" if x == "lora_rank" else x, SHOWN[y], percent=not y.endswith("loss"))
+    groups = cells.sort_values(x).groupby(by)
+    for (label, own), colour in zip(groups, cycle(colormaps["tab10"](range(10))), strict=False):
+        line = "o-" if any(own["inherits"]) else "s--"
+        ax.plot(own[x], own[y], line, color=colour, markersize=3.5, linewidth=1.3, label=label)
+    add_legend(ax, above=True)
+    return ax
 
 
 def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
-    return []
+    if "instruct" not in set(rows.get("kind", default=())):
+        return []
+    rows = rows.loc[rows["kind"] == "instruct"].reindex(columns=rows.columns.union(OPTIONAL, sort=False))
+    longest = rows.groupby(["variant", "params"])["parent_tokens"].transform("max")
+    rows = rows.loc[~(rows["parent_tokens"] < longest)]
+    rows = rows.assign(
+        inherits=rows["inherits"].astype(str).str.lower().eq("true"),
+        tokens=rows["tokens"].where(rows["steps"] > 0, 0),  # an evaluation's are those that it scored
+        data=rows["tokens"] * rows["filled"].fillna(1),
+        repeats=rows["tokens"] > rows["unique_tokens"],
+    )
+    groups, findings = [own for _, own in rows.groupby(DATA, dropna=False, sort=False)], []
+    kinds = [rows.groupby(DATA[:count], dropna=False).ngroups for count in range(1, len(DATA) + 1)]
+    telling = [key for key, more in zip(DATA, np.diff([1, *kinds]), strict=True) if more]
+    for own in groups:
+        where = f" ({', '.join(_told(key, own.iloc[0][key]) for key in telling)})" if telling else ""
+        findings.append(Tuned(f"Instruction tuning{where}", own))
+        if {*(trained := own.loc[own["tokens"] > 0])["inherits"]} == {True, False}:
+            findings.append(Transfer(f"What pre-training is worth{where}", trained))
+    return findings
+
+
+def _told(key: str, value: Any) -> str:
+    return f"{value:,.0f} scored tokens" if key == "scored_tokens" else str(value)

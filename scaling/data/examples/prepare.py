@@ -9,6 +9,7 @@ from scaling.config import digest, nearest
 from scaling.data.examples.config import BUILT_IN_PREFIX, ExamplesConfig
 from scaling.data.examples.example import Example, plain_text
 from scaling.data.examples.files import example_files, read_examples
+from scaling.data.examples.python_tasks import python_tasks
 from scaling.data.examples.store import write_examples
 from scaling.errors import UserError
 from scaling.model.language_model import Message
@@ -17,7 +18,9 @@ from scaling.tasks import Generated, Problem
 type Sides = tuple[list[Example], list[Example]]
 """To train on and to score on. If the second is empty, a share of the first is held out."""
 
-BUILT_IN: dict[str, Callable[[ExamplesConfig], Sides]] = {}
+BUILT_IN: dict[str, Callable[[ExamplesConfig], Sides]] = {
+    "python": python_tasks,
+}
 
 
 def build_examples(config: ExamplesConfig, folder: epath.Path) -> None:

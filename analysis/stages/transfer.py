@@ -1,0 +1,130 @@
+"""How much fine-tuning data pre-training is worth (Hernandez et al. 2021). See docs/tuning.md."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy.interpolate import PchipInterpolator
+
+from analysis.fitting.procedure import fit
+from analysis.fitting.resampling import LEVEL
+from analysis.fitting.result import Fit
+from analysis.laws.transfer import TRANSFER
+from analysis.plots.style import prepare, shade_by
+from analysis.stages.finding import Finding
+from analysis.summary import Block, format_range, listing, records
+from analysis.tables import Runs
+
+LEFT_OUT = {
+    "repeats": "repeat their data",
+    "no control": "have no control of their size at two budgets that lower its loss",
+    "beyond": "beat every control of their size, so their D_T is unknown and may be the largest (train the "
+    "controls longer)",
+    "before": "are worse than the shortest control of their size",
+    "negative": "needed more data than their control",
+}
+
+
+class Transfer(Finding):
+    def __init__(self, title: str, rows: pd.DataFrame) -> None:
+        """`rows` share their held-out tokens. Their `data` is the tokens read, less padding."""
+        controls = rows.loc[~rows["inherits"] & ~rows["repeats"]]
+        self.title = title
+        self.points = pd.concat(
+            _against(own, controls.loc[controls["params"] == params])
+            for params, own in rows.loc[rows["inherits"]].groupby("params")
+        )
+        self.laws = {str(name): _law(own) for name, own in self.points.groupby("variant", sort=False)}
+
+    def summary(self) -> list[Block]:
+        blocks: list[Block] = [
+            "A model tuned on D_F tokens reaches the loss that its size reaches from scratch on D_F + D_T. "
+            f"The data transferred is read off the controls' curve, never past its ends: {TRANSFER.formula}."
+        ]
+        laws = {name: law for name, law in self.laws.items() if law}
+        if laws:
+            blocks += [
+                pd.DataFrame({"variant": name} | _shown(law) for name, law in laws.items()),
+                f"Ranges are {LEVEL:.0%} intervals. The law describes the sizes and budgets that were run.",
+            ]
+        for name, own in self.points.groupby("variant", sort=False):
+            blocks += [f"{name}: {' '.join(lines)}"] if (lines := _remarks(own, self.laws[str(name)])) else []
+        return blocks
+
+    def to_dict(self) -> dict[str, Any]:
+        laws = {name: law and law.to_dict() for name, law in self.laws.items()}
+        return {"laws": laws, "points": records(self.points)}
+
+    def figures(self) -> dict[str, Callable[[Axes], Axes]]:
+        used = self.points.loc[self.points["left_out"] == ""].groupby("variant", sort=False)
+        return {
+            f"Data transferred to {name}": partial(_draw, own, self.laws[str(name)]) for name, own in used
+        }
+
+
+def _against(tuned: pd.DataFrame, controls: pd.DataFrame) -> pd.DataFrame:
+    """Seeds of a control are averaged, and of several controls the best counts."""
+    means = controls.groupby(["data", "variant"])[["loss"]].mean()
+    curve = means.groupby("data")["loss"].min().cummin().drop_duplicates().iloc[::-1]
+    losses, data = tuned["loss"].to_numpy(), tuned["data"].to_numpy()
+    transferred = np.full(len(tuned), np.nan)
+    if len(curve) > 1:
+        needed = PchipInterpolator(
+            np.log(curve.to_numpy()), np.log(curve.index.to_numpy()), extrapolate=False
+        )
+        transferred = np.where(tuned["repeats"], np.nan, np.exp(needed(np.log(losses))) - data)
+    unusable = [
+        tuned["repeats"],
+        len(curve) < 2,
+        losses < curve.min(),
+        losses > curve.max(),
+        transferred <= 0,
+    ]
+    own = tuned.loc[:, ["run", "variant", "params", "loss"]].assign(tokens=data, transferred=transferred)
+    return own.assign(left_out=np.select(unusable, list(LEFT_OUT), ""))
+
+
+def _law(points: pd.DataFrame) -> Fit | None:
+    """The runs of one size share their controls' error, so the bootstrap takes them together."""
+    used = points.loc[points["left_out"] == ""].assign(trunk="").reset_index(drop=True)
+    pin = {"beta": 0.0} if len({*used["params"]}) == 1 else {}
+    if len(used.drop_duplicates(["params", "tokens"])) <= len(TRANSFER.coefficients) - len(pin):
+        return None
+    law = fit(Runs(used), TRANSFER, pin=pin)
+    return None if law.diagnostics.undetermined else law
+
+
+def _shown(law: Fit) -> dict[str, str]:
+    show = "{:.3g}".format
+    shown = {
+        name: "-" if name in law.pinned else f"{show(value)} ({format_range(*law.intervals[name], show)})"
+        for name, value in law.coefficients.items()
+    }
+    return shown | {"runs": str(len(law.runs)), "median error": f"{np.median(abs(law.residuals)):.0%}"}
+
+
+def _remarks(points: pd.DataFrame, law: Fit | None) -> list[str]:
+    counts = points["left_out"].value_counts()
+    reasons = [f"{counts[key]} {reason}" for key, reason in LEFT_OUT.items() if key in counts]
+    lines = [f"Of {len(points)} runs, these are left out: {'; '.join(reasons)}."] if reasons else []
+    if law is None:
+        return [*lines, "The usable runs do not determine the law, which takes several budgets at each size."]
+    if law.pinned:
+        lines.append("One size says nothing of beta, so k is that size's.")
+    if vague := [name for name in ("alpha", "beta") if law.is_vague(name)]:
+        lines.append(f"These runs do not show the sign of {listing(vague)}.")
+    return lines
+
+
+def _draw(points: pd.DataFrame, law: Fit | None, ax: Axes) -> Axes:
+    prepare(ax, "Fine-tuning tokens, D_F", "Tokens transferred, D_T")
+    shade = shade_by(ax, "params", points["params"].to_numpy())
+    for params, own in points.groupby("params"):
+        colour, tokens = shade(np.asarray(params))[0], np.unique(own["tokens"])
+        ax.plot(own["tokens"], own["transferred"], "o", color=colour, markersize=4)
+        if law:
+            ax.plot(tokens, law.evaluate(params=np.asarray(params), tokens=tokens), color=colour)
+    return ax
