@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 
 from analysis.counts import format_count
-from experiments.models import open_models
 from experiments.points import Data, Facts, Origin, Point
 from experiments.stage_settings import Selection
 from experiments.toys import toy_model
@@ -66,6 +65,8 @@ class Origins:
         )
 
     def _outside(self, name: str) -> list[Origin]:
+        from experiments.models import open_models  # Orbax and the hub's client would slow every plan
+
         return [_toy(origin) if self._rehearsal else origin for origin in map(_of_model, open_models(name))]
 
 
