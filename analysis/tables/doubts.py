@@ -27,6 +27,7 @@ def doubts(cells: pd.DataFrame, values: pd.DataFrame) -> list[str]:
     values = values[(values.params > 0) & (values.tokens > 0)].drop_duplicates()
     cells = cells.loc[values.index]
     settings = [values[name].fillna(0) for name in values if name not in ("loss", "accuracy", "flops")]
+    settings.append(column_like(cells, "parent"))  # a stage's rows with other parents are no repeats
     loss = values.get("loss", pd.Series(1.0, values.index))
     loss = loss.where(loss > 0)
     repeats = loss.groupby(settings)
