@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from scipy.stats import binomtest
+
+import analysis
+from analysis.stages.finding import Questions
+from analysis.stages.in_context import find
+
+
+def row(params, shots, accuracy, shuffled=False, **more):
+    name = "control" if shuffled else "shown"
+    own = {
+        "run": f"r{params}{name}{shots}",
+        "stage": name,
+        "variant": f"{name} {shots}",
+        "kind": "in_context",
+    }
+    own |= {"objective": f"in_context shots={shots}" + " shuffled=True" * shuffled, "corpus": "c1"}
+    own |= {"parent": f"p{params}", "parent_variant": "base", "parent_tokens": 1e6, "params": params}
+    own |= {"shots": shots, "shuffled": shuffled, "accuracy": accuracy, "questions": 1000, "chance": 0.25}
+    return own | {"loss": 1.0} | more
+
+
+def only(rows):
+    (finding,) = find(pd.DataFrame(rows), Questions())
+    json.dumps(finding.to_dict(), allow_nan=False)
+    return finding
+
+
+def test_intervals_are_wilsons_and_newcombes():
+    """The first example of Newcombe 1998: 56 of 70 against 48 of 80."""
+    (cell,) = only([row(1e4, 4, 0.8, questions=70), row(1e4, 4, 0.6, True, questions=80)]).to_dict()[
+        "accuracies"
+    ]
+    assert (cell["low"], cell["high"]) == pytest.approx(binomtest(56, 70).proportion_ci(method="wilson"))
+    assert (cell["gain_low"], cell["gain_high"]) == pytest.approx((0.0524, 0.3339), abs=1e-4)
+
+
+def test_it_says_for_which_models_the_gain_is_beyond_noise():
+    rows = [row(1e4, 4, 0.27), row(1e4, 4, 0.25, True), row(1e5, 4, 0.5), row(1e5, 4, 0.25, True)]
+    short = [row(1e5, 4, 0.25, shuffled, parent_tokens=1e5) for shuffled in (False, True)]
+    said = only(rows + short).summary()
+    assert "is beyond noise for 100k on 1M; it is within noise for 10k on 1M." in said[0]
+    assert "takes 4 models" in said[-1]
+
+
+def test_seeds_are_averaged_and_do_not_narrow_the_interval():
+    one, two = only([row(1e4, 1, 0.5)]), only([row(1e4, 1, 0.4), row(1e4, 1, 0.6, parent="other")])
+    assert one.to_dict()["accuracies"] == two.to_dict()["accuracies"]
+    assert "cannot tell" in one.summary()[0]
+
+
+def test_the_law_is_recovered_from_the_most_shots_as_by_fit():
+    losses = np.linspace(0.3, 1.8, 8)
+    rows = [
+        row(1e4 * 2**i, 4, 0.25 + 0.65 / (1 + np.exp(5 * (loss - 1))), loss=loss)
+        for i, loss in enumerate(losses)
+    ]
+    rows += [row(1e4, 1, 0.9), row(1e4, 4, 0.9, True)]
+    finding, truth = only(rows), {"chance": 0.25, "ceiling": 0.9, "k": 5, "L_0": 1}
+    assert finding.law.coefficients == pytest.approx(truth, rel=1e-3)
+    by_fit = analysis.fit(pd.DataFrame(rows), "accuracy-sigmoid", where="variant=shown 4", resamples=0)
+    assert by_fit.coefficients == pytest.approx(truth, rel=1e-3)
+    assert [plot(Figure().subplots()).get_ylabel() for plot in finding.figures().values()] == ["Accuracy"] * 3
+
+
+def test_other_questions_and_methods_are_kept_apart():
+    written = row(1e4, 1, 0.1, objective="in_context shots=1 method=generate", stage="written")
+    rows = pd.DataFrame([row(1e4, 1, 0.5), row(1e4, 1, 0.7, corpus="c2", stage="other"), written])
+    assert {one.title: one.cells.accuracy.item() for one in find(rows, Questions())} == {
+        "In-context learning: shown": 0.5,
+        "In-context learning: other": 0.7,
+        "In-context learning: written": 0.1,
+    }
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_models_from_elsewhere_and_shortened_prompts_are_named(shuffled):
+    rows = [row(1e8 * n, 5, 0.5, shuffled, parent=f"hub/{n}", fewer_shots=3) for n in (1, 2)]
+    finding = only(pd.DataFrame(rows).drop(columns=["parent_variant", "parent_tokens", "chance"]))
+    assert "hub/2" in repr(finding) and "3 questions were shown fewer shots" in repr(finding)
+    assert all(plot(Figure().subplots()) for plot in finding.figures().values())
+
+
+def test_a_table_without_its_rows_has_no_finding():
+    assert find(pd.DataFrame([row(1e4, 1, 0.5, kind="instruct")]), Questions()) == []
+    assert find(pd.DataFrame({"kind": ["instruct"]}), Questions()) == []
