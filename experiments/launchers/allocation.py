@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from itertools import starmap
 from typing import NamedTuple
 
 from experiments.launchers.launching import Order
 from experiments.placement import Trunk, group_sizes
 from experiments.study import Hardware
 from scaling.errors import UserError
+
+TOKENIZED_BYTES_A_MINUTE = 200e6  # on each CPU; see docs/performance.md
 
 
 class Shape(NamedTuple):
@@ -28,29 +31,52 @@ class Batch(NamedTuple):
     name: str
     shape: Shape
     parts: list[str | None]
+    cpu_minutes: float = 0  # of work that cannot resume
+    is_followed: bool = False  # by another job for all that is left, whose exit status is the study's
 
 
-def stages(order: Order, per_node: int) -> list[list[Batch]]:
-    """Each stage waits for the one before it."""
-    whole = _whole(order.hardware, per_node)
-    choices = {trunk: _shapes(trunk, order.hardware, whole) for trunk in order.trunks}
+def rounds(order: Order, per_node: int) -> list[list[Batch]]:
+    """Each round waits for the one before it."""
+    hardware = order.study.hardware
+    whole = _whole(hardware, per_node)
+    choices = {trunk: _shapes(trunk, hardware, whole) for trunk in order.trunks}
     if order.rehearse:  # which has other trunks than the study
-        return [[Batch("rehearsal", whole, [None])]]
+        return _last_rounds("rehearsal", whole, order, whole)
 
-    grid = [trunk for trunk in order.trunks if trunk.role == "fit"]
+    grid = {trunk: own for trunk, own in choices.items() if trunk.role == "fit"}
+    later = {trunk: own for trunk, own in choices.items() if trunk not in grid}
+    widest = max(starmap(_widest_filled, later.items()), default=NO_GPU)
+    for trunk in later if widest.nodes > 1 else ():
+        _group_sizes(trunk, hardware, widest)  # raises now, and not after the grid has trained
+    text_bytes = sum(data.corpus.max_bytes or 0 for data in {point.data for point in order.points})
+    return [
+        [Batch("data", NO_GPU, ["data"], text_bytes / TOKENIZED_BYTES_A_MINUTE)],
+        *([_shared_out(grid, whole)] if grid else []),  # a study of later stages alone has none
+        *_last_rounds("finish", widest, order, whole),
+    ]
+
+
+def _shared_out(grid: dict[Trunk, list[Shape]], whole: Shape) -> list[Batch]:
     total, parts = sum(trunk.flops for trunk in grid), defaultdict(list)
     for number, trunk in sorted(enumerate(grid), key=lambda numbered: -numbered[1].flops):
         # The fewest devices that are its share of the whole: with fewer it would be the last to end.
-        enough = (shape for shape in choices[trunk] if shape.devices * total >= whole.devices * trunk.flops)
-        parts[next(enough, choices[trunk][-1])].append(str(number))
-    rest = (choices[trunk][-1] for trunk in order.trunks if trunk.role != "fit")
-    for_probes = Shape(1, min(whole.gpus, 1)) if order.document.get("probes") else NO_GPU
-    batches = [
-        [Batch("data", NO_GPU, ["data"])],
-        [Batch("trunks", shape, numbers) for shape, numbers in parts.items()],
-        [Batch("finish", max(rest, default=for_probes), [None])],
-    ]
-    return list(filter(None, batches))  # a study of later stages alone has no trunks to share out
+        enough = (shape for shape in grid[trunk] if shape.devices * total >= whole.devices * trunk.flops)
+        parts[next(enough, grid[trunk][-1])].append(str(number))
+    return [Batch("trunks", shape, numbers) for shape, numbers in parts.items()]
+
+
+def _widest_filled(trunk: Trunk, shapes: list[Shape]) -> Shape:
+    """Across nodes, a batch as small as tuning's would be made up with rows of no weight."""
+    recipe, execution = trunk.program
+    most = recipe.rows * execution.mesh.tensor
+    return max((shape for shape in shapes if shape.devices <= most), default=shapes[0])
+
+
+def _last_rounds(name: str, shape: Shape, order: Order, whole: Shape) -> list[list[Batch]]:
+    one_gpu = Shape(1, min(whole.gpus, 1)) if order.needs_one_host else NO_GPU
+    if order.needs_one_host and shape.nodes > 1:
+        return [[Batch(name, shape, [None], is_followed=True)], [Batch("one-node", one_gpu, [None])]]
+    return [[Batch(name, max(shape, one_gpu), [None])]]
 
 
 def _whole(hardware: Hardware, per_node: int) -> Shape:
@@ -66,17 +92,17 @@ def _shapes(trunk: Trunk, hardware: Hardware, whole: Shape) -> list[Shape]:
     """Those that the trunk fits and fills, the smallest first."""
     if whole == NO_GPU:
         return [NO_GPU]
-
-    def sizes(nodes: int) -> list[int]:
-        return group_sizes(trunk.program, hardware.machine(nodes * whole.gpus)._replace(hosts=nodes))
-
     shapes = []
     with suppress(UserError):
-        shapes += [Shape(1, gpus) for gpus in sizes(1)]
-    for nodes in range(2, whole.nodes + 1):
+        shapes += [Shape(1, gpus) for gpus in _group_sizes(trunk, hardware, Shape(1, whole.gpus))]
+    for shape in (Shape(nodes, whole.gpus) for nodes in range(2, whole.nodes + 1)):
         with suppress(UserError):
-            if nodes * whole.gpus in sizes(nodes):
-                shapes.append(Shape(nodes, whole.gpus))
+            if shape.devices in _group_sizes(trunk, hardware, shape):
+                shapes.append(shape)
     if not shapes:
-        sizes(whole.nodes)  # raises, with the reason why it does not fit
+        _group_sizes(trunk, hardware, whole)  # raises, with the reason why it does not fit
     return shapes or [whole]
+
+
+def _group_sizes(trunk: Trunk, hardware: Hardware, shape: Shape) -> list[int]:
+    return group_sizes(trunk.program, hardware.machine(shape.devices)._replace(hosts=shape.nodes))

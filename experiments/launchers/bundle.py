@@ -1,7 +1,9 @@
-"""All that a worker needs and a bucket does not hold: this code, its requirements, the study, tokenizers."""
+"""All that a worker needs and a bucket does not hold: the code, its requirements, the study, small files."""
 
 import hashlib
+import importlib.util
 import io
+import os
 import platform
 import re
 import tarfile
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.launchers.launching import STUDY_FILE, Order, as_yaml
+from scaling.plugins import VARIABLE as PLUGINS_VARIABLE
 
 PACKAGES = ("scaling", "analysis", "experiments")
 SUFFIXES = {".py", ".pyi", ".yaml", ".jinja"}
@@ -19,15 +22,21 @@ type Bundle = dict[str, bytes]  # by their paths on the worker
 
 
 def bundle(order: Order) -> Bundle:
-    root = Path(__file__).parents[2]
-    code = (path for name in PACKAGES for path in sorted((root / name).rglob("*")) if path.suffix in SUFFIXES)
-    files = {f"code/{path.relative_to(root).as_posix()}": path.read_bytes() for path in code}
-    tokenizers = sorted({path for trunk in order.trunks if (path := trunk.points[0].data.tokenizer.path)})
-    moved = {path: f"tokenizers/{number}.model" for number, path in enumerate(tokenizers)}
-    files |= {there: Path(path).read_bytes() for path, there in moved.items()}
-    return files | {
-        WORKER_SCRIPT.name: WORKER_SCRIPT.read_bytes(),
-        STUDY_FILE: as_yaml(_renamed(order.document, moved)).encode(),
+    ambient = filter(None, os.environ.get(PLUGINS_VARIABLE, "").split(os.pathsep))
+    plugins = [*ambient, *(order.document.get("plugins") or ())]
+    packages = [*PACKAGES, *(name.partition(".")[0] for name in plugins if not name.endswith(".py"))]
+    named = [
+        *(name for name in plugins if name.endswith(".py")),
+        *(path for variant in order.study.variants if (path := variant.settings.tokenizer.path)),
+        *(probe.source for probe in order.study.probes.values() if probe.kind),
+    ]
+    # Each keeps its name, which tells its format.
+    moved = {path: f"files/{number}/{Path(path).name}" for number, path in enumerate(dict.fromkeys(named))}
+    paths = {f"code/{name}": path for package in packages for name, path in _sources(package).items()}
+    paths |= {there: Path(path) for path, there in moved.items()} | {WORKER_SCRIPT.name: WORKER_SCRIPT}
+    document = order.document | ({"plugins": plugins} if plugins else {})
+    return {name: path.read_bytes() for name, path in paths.items()} | {
+        STUDY_FILE: as_yaml(_renamed(document, moved)).encode(),
         "python-version": ".".join(platform.python_version_tuple()[:2]).encode(),
         "requirements.txt": "\n".join(_requirements()).encode(),
     }
@@ -44,6 +53,20 @@ def pack(files: Bundle, archive: Path) -> None:
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
+
+
+def _sources(package: str) -> dict[str, Path]:
+    """Of a package or a lone module, by their paths from where it is imported."""
+    spec = importlib.util.find_spec(package)
+    assert spec  # reading the study has imported it
+    if spec.submodule_search_locations is None:
+        return {f"{package}.py": Path(str(spec.origin))}
+    return {
+        f"{package}/{path.relative_to(folder).as_posix()}": path
+        for folder in spec.submodule_search_locations
+        for path in sorted(Path(folder).rglob("*"))
+        if path.suffix in SUFFIXES
+    }
 
 
 def _renamed(value: Any, names: dict[str, str]) -> Any:

@@ -6,16 +6,18 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from etils import epath
 from ruamel.yaml import YAML
 
-from experiments.documents import Document
+from experiments.documents import SELECTIONS, Document
 from experiments.grid import build_grid
 from experiments.placement import Trunk, trunks_of
+from experiments.points import Point
 from experiments.reading import Overrides, StudySource, read_study, study_document
-from experiments.study import Hardware, current_defaults
+from experiments.study import Study, current_defaults
 from scaling.files import in_bucket
 
 STUDY_FILE = "study.yaml"
@@ -28,10 +30,33 @@ class Order:
     """The study as it was when it was launched, so that no later edit changes a job that waits."""
 
     document: Document
-    trunks: list[Trunk]
-    hardware: Hardware
+    study: Study
+    points: list[Point]
     out: str
     rehearse: bool
+
+    @cached_property
+    def trunks(self) -> list[Trunk]:
+        return trunks_of(self.points)
+
+    @property
+    def needs_one_host(self) -> bool:
+        """A sweep across hosts leaves its probes and its samples undone."""
+        return bool(self.study.probes) or any(variant.settings.think for variant in self.study.variants)
+
+    @property
+    def model_folders(self) -> list[str]:
+        """Those on a disk that its stages build on."""
+        return [name for name in self._outside_models() if os.path.isdir(name)]
+
+    @property
+    def hub_models(self) -> list[str]:
+        return [name for name in self._outside_models() if not os.path.isdir(name) and not in_bucket(name)]
+
+    def _outside_models(self) -> list[str]:
+        roles = (getattr(stage.settings, role) for stage in self.study.stages for role in SELECTIONS)
+        named = {name for selection in roles if selection for name in selection.of}
+        return sorted(named - {name for point in self.points for name in (point.variant, point.entry)})
 
     def sweep(self, study_file: epath.PathLike, *options: str) -> list[str]:
         """The arguments of the `scaling` command."""
@@ -62,11 +87,11 @@ def launch(
     dry_run: bool = False,
     quiet: bool = False,
 ) -> Launch:
-    """Sweeps `study` into `out`, `on` a `Slurm` cluster or a `TpuPod`. A dry run touches nothing."""
+    """Sweeps `study` into `out`, `on` a `Slurm` cluster or a `TpuPod`. A dry run starts nothing."""
     document = study_document(study, overrides)
     parsed = read_study(document, (), current_defaults("bfloat16"))
     out = str(out) if in_bucket(out) else os.path.realpath(os.path.expanduser(out))
-    order = Order(document, trunks_of(build_grid(parsed)), parsed.hardware, out, rehearse)
+    order = Order(document, parsed, build_grid(parsed), out, rehearse)
 
     def say(message: str) -> None:
         if not quiet:

@@ -1,5 +1,6 @@
-"""Submits a study to Slurm: the data, then arrays of trunks, then the fit, the checks and the report."""
+"""Submits a study to Slurm: the data, then arrays of trunks, then the checks, the stages and the report."""
 
+import math
 import os
 import shlex
 import shutil
@@ -18,12 +19,13 @@ from etils import epath
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from experiments.folder import StudyFolder
-from experiments.launchers.allocation import Batch, stages
+from experiments.launchers.allocation import Batch, rounds
 from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say, as_yaml
 from experiments.launchers.slurm_task import Task
 from scaling.errors import UserError
 from scaling.files import in_bucket, write_atomically
 
+USUAL_MINUTES = 240
 WARNING_SECONDS = 300  # before its time limit, a job is told to save
 OURS = {"array", "dependency", "nodes", "ntasks", "ntasks-per-node", "output", "error", "signal", "time"}
 
@@ -33,7 +35,7 @@ class Slurm:
     partition: str | None = None
     cpu_partition: str | None = None  # for the jobs that need no GPU, if not the same
     account: str | None = None
-    minutes: int = 240  # each job's time limit
+    minutes: int | None = None  # each job's time limit: by default four hours, or what tokenizing needs
     cpus: int = 8  # on each node of a job
     gpus_per_node: int | None = None  # as many as a node has: by default the chip's usual number
     sbatch: Mapping[str, str | bool] = field(default_factory=dict)  # further options, by their long names
@@ -47,13 +49,13 @@ class Slurm:
 
     def describe(self, order: Order, say: Say) -> Launch:
         home, commands = _new_home(order), []
-        for stage in self._stages(order, say):
-            for batch in stage:
+        for batches in self._rounds(order, say):
+            for batch in batches:
                 commands += self._lines(batch, order, home)
         return Launch(commands)
 
     def run(self, order: Order, say: Say) -> Launch:
-        planned = self._stages(order, say)
+        planned = self._rounds(order, say)
         if not (shutil.which("sbatch") and shutil.which("srun")):
             raise UserError("Slurm's sbatch and srun are not on the PATH. Launch from a login node.")
         StudyFolder(order.out).frozen(order.rehearse)  # refuses a wrong folder now, not after the queue
@@ -61,9 +63,9 @@ class Slurm:
         write_atomically(epath.Path(home, STUDY_FILE), as_yaml(order.document))
         logs, commands, jobs, before = _plain_path(home), [], [], []
         try:
-            for stage in planned:
+            for batches in planned:
                 first = len(jobs)
-                for batch in stage:
+                for batch in batches:
                     jobs.append(self._submit(batch, order, home, logs, after=before))
                     commands += self._lines(batch, order, home)
                 before = jobs[first:]
@@ -73,11 +75,20 @@ class Slurm:
             raise UserError(f"Slurm refused a job, so none is queued. {error}") from error
         return Launch(commands, jobs, str(home))
 
-    def _stages(self, order: Order, say: Say) -> list[list[Batch]]:
-        per_node = order.hardware.chip.per_host if self.gpus_per_node is None else self.gpus_per_node
+    def _rounds(self, order: Order, say: Say) -> list[list[Batch]]:
+        per_node = order.study.hardware.chip.per_host if self.gpus_per_node is None else self.gpus_per_node
         if per_node and os.environ.get("JAX_PLATFORMS") == "cpu":
             say("Warning: the jobs inherit JAX_PLATFORMS=cpu, and will leave their GPUs idle.")
-        return stages(order, per_node)
+        planned = rounds(order, per_node)
+        if (needed := planned[0][0].cpu_minutes / self.cpus) > (self.minutes or math.inf):
+            say(
+                f"Warning: tokenizing takes about {needed / 60:.1f} hours on {self.cpus} CPUs, and cannot "
+                "resume. Unless it has been done, raise --time or --cpus."
+            )
+        return planned
+
+    def _limit(self, batch: Batch) -> int:
+        return self.minutes or max(USUAL_MINUTES, math.ceil(2 * batch.cpu_minutes / self.cpus))
 
     def _submit(self, batch: Batch, order: Order, home: Path, logs: Path, after: list[str]) -> str:
         options = self._options(batch)
@@ -86,7 +97,7 @@ class Slurm:
         python = shlex.join([sys.executable, "-P"])  # as in ENTRY
         executor = submitit.SlurmExecutor(logs, max_num_timeout=sys.maxsize, python=python)
         executor.update_parameters(
-            time=self.minutes,
+            time=options["time"],
             nodes=batch.shape.nodes,
             wckey=None,
             signal_delay_s=self._warning_seconds,
@@ -108,7 +119,7 @@ class Slurm:
             "job-name": f"scaling-{batch.name}",
             "partition": self.partition if batch.shape.gpus else self.cpu_partition or self.partition,
             "account": self.account,
-            "time": self.minutes,
+            "time": self._limit(batch),
             "nodes": batch.shape.nodes,
             "ntasks-per-node": 1,
             "cpus-per-task": self.cpus,
@@ -125,6 +136,8 @@ class Slurm:
                 on_gpus=batch.shape.gpus > 0,
                 resumable=part != "data",
                 save_seconds=0.8 * self._warning_seconds,
+                offline=bool(order.hub_models),
+                is_followed=batch.is_followed,
             )
             for part in batch.parts
         ]
@@ -138,7 +151,7 @@ class Slurm:
 
     @property
     def _warning_seconds(self) -> int:
-        return min(WARNING_SECONDS, 60 * self.minutes // 4)
+        return min(WARNING_SECONDS, 60 * (self.minutes or USUAL_MINUTES) // 4)
 
 
 def _new_home(order: Order) -> Path:

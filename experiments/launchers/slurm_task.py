@@ -21,6 +21,8 @@ class Task(submitit.helpers.Checkpointable):
     on_gpus: bool
     resumable: bool  # if not, a job that is too short for the work would be requeued for ever
     save_seconds: float
+    offline: bool = False  # the launch has fetched its Hugging Face models
+    is_followed: bool = False  # by a job that should start even if a run has diverged
 
     def __call__(self) -> None:
         job, signals = submitit.JobEnvironment(), []
@@ -39,7 +41,7 @@ class Task(submitit.helpers.Checkpointable):
             if _is_still_wanted(job):
                 signal.signal(TIME_IS_SHORT, requeue)
                 signal.raise_signal(TIME_IS_SHORT)
-        if status:
+        if status and not (self.is_followed and status in FINISHED):
             sys.exit(status if status > 0 else 128 - status)
 
     def _start(self, job: submitit.JobEnvironment) -> subprocess.Popen[bytes]:
@@ -48,6 +50,8 @@ class Task(submitit.helpers.Checkpointable):
             environment.setdefault("JAX_PLATFORMS", "cuda,cpu")  # or a broken GPU means days on the CPU
         else:
             environment["JAX_PLATFORMS"] = "cpu"
+        if self.offline:  # nodes often have no internet, and a newer revision would give the runs other names
+            environment.setdefault("HF_HUB_OFFLINE", "1")
         if job.num_tasks > 1:  # JAX's own detection would give each process only one of its node's GPUs
             command.append("--distributed")
             environment |= {

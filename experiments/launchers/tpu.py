@@ -11,17 +11,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from experiments.folder import StudyFolder
+from experiments.launchers import preflight
 from experiments.launchers.bundle import WORKER_SCRIPT, bundle, fingerprint, pack
 from experiments.launchers.command import ENTRY, FINISHED
 from experiments.launchers.gcloud import GcloudError, Slice, call
 from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say, as_yaml
+from experiments.launchers.rental import Rental
 from experiments.planning import token_bytes
 from scaling.errors import UserError
-from scaling.files import cache_folder, in_bucket
+from scaling.files import cache_folder, file_sizes, in_bucket
 
 HOME = "scaling-launches"  # on each worker
 MOST_STARTS = 3  # on one slice: a sweep that needs more has a fault of its own
-BOOT_DISK_BYTES = 80e9  # what a worker's 100 GB leave for a copy of the tokens
 MOST_TROUBLES = 30  # looks in a row at which gcloud failed
 
 
@@ -62,12 +64,12 @@ class _Watch:
     def __init__(self, pod: TpuPod, order: Order, say: Say) -> None:
         if not in_bucket(order.out):
             raise UserError(f"A slice's disks vanish with it. Give a gs:// folder, not {order.out}.")
-        tokens = token_bytes([point for trunk in order.trunks for point in trunk.points]) or 0
-        if tokens > BOOT_DISK_BYTES and not order.rehearse and "SCALING_CACHE" not in pod.environment:
-            raise UserError(
-                f"Each worker copies about {tokens / 1e9:,.0f} GB of tokens, and its disk holds 100. Lower "
-                "corpus.max_bytes, or name a larger place on the workers with --env SCALING_CACHE=PATH."
-            )
+        if not order.rehearse:
+            preflight.require_disk(token_bytes(order.points) or 0, pod.environment)
+        if pod.accelerator_type:
+            preflight.refuse_folders(order)
+        if order.needs_one_host:
+            say("A slice of several hosts leaves probes and samples to a later `scaling sweep` on one.")
         self._pod, self._order, self._say = pod, order, say
         self._slice, self._files = Slice(pod.name, pod.zone, pod.project), bundle(order)
         self._starts = 0
@@ -83,7 +85,8 @@ class _Watch:
         script = f"bash {folder}/{WORKER_SCRIPT.name}"
         unpack = f"mkdir -p {folder} && tar -xzmf {self._archive.name} -C {folder}"
         kind = [f"--accelerator-type={pod.accelerator_type}", f"--runtime-version={pod.runtime_version}"]
-        self._create = self._slice.create([*kind, *["--spot"] * pod.spot, *pod.create_flags])
+        flags = [*kind, *["--spot"] * pod.spot, *pod.create_flags]
+        self._rental = Rental(self._slice, flags, pod.keep, order.out, say) if pod.accelerator_type else None
         self._start = [
             self._slice.copy(self._archive),
             self._slice.ssh(f"{unpack} && {script} install"),  # apart, as the workers must start together
@@ -96,25 +99,33 @@ class _Watch:
         )
 
     def commands(self) -> list[str]:
-        made, deleted = self._pod.accelerator_type, self._pod.accelerator_type and not self._pod.keep
+        rental = self._rental
         commands = [
             ["scaling", *self._order.sweep(STUDY_FILE, "--part=data")],
-            *([self._slice.listing(), self._create] if made else []),
+            *([self._slice.listing(), self._slice.create(rental.flags)] if rental else []),
             self._look,
             *self._start,
-            *([self._slice.delete()] if deleted else []),
+            *([self._slice.delete()] if rental and not rental.keep else []),
         ]
         return list(map(shlex.join, commands))
 
     def prepare(self) -> None:
         """Tokenizes here, where the corpus is, before any chip is paid for."""
-        call(self._slice.listing() if self._pod.accelerator_type else self._look)  # a wrong zone fails now
+        preflight.require_key_in_agent()
+        preflight.require_hub_access(self._order, self._pod.environment)
+        if self._rental:  # either way, a wrong zone fails now
+            self._rental.require_own()
+        else:
+            call(self._look)
         pack(self._files, self._archive)
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, STUDY_FILE).write_text(as_yaml(self._order.document), "utf-8")
             command = [sys.executable, *ENTRY, *self._order.sweep(STUDY_FILE, "--part=data")]
             if subprocess.run(command, cwd=scratch, env=os.environ | {"JAX_PLATFORMS": "cpu"}).returncode:
                 raise UserError("The data could not be prepared, so nothing was started.")
+        # A corpus without max_bytes had no size until now.
+        stored = file_sizes(StudyFolder(self._order.out).data)
+        preflight.require_disk(sum(stored.values()), self._pod.environment)
 
     def until_ended(self) -> int:
         troubles = 0
@@ -138,16 +149,10 @@ class _Watch:
         return status
 
     def _slice_is_up(self) -> bool:
-        if not self._pod.accelerator_type or (state := self._slice.state()) == "ACTIVE":
-            return True
-        self._starts = 0
-        if state in ("SUSPENDED", "FAILED"):  # such a request is never served again, and holds the name
-            self._say(f"The slice is {state.lower()}. Deleting its request.")
-            call(self._slice.delete())
-        if state in ("SUSPENDED", "FAILED", None):
-            self._say(f"Asking for the slice {self._pod.name}.")
-            call(self._create)
-        return False
+        if self._rental and not self._rental.is_up():
+            self._starts = 0
+            return False
+        return True
 
     def _tend_sweep(self) -> int | None:
         """Starts the sweep unless it runs or has finished. Returns its exit status once it has."""
@@ -176,11 +181,10 @@ class _Watch:
         return None
 
     def _release(self) -> None:
-        if self._pod.accelerator_type and not self._pod.keep:
-            self._say(f"Deleting the slice {self._pod.name}.")
-            call(self._slice.delete())
+        if self._rental:
+            self._rental.end()
 
     def _say_how_to_stop(self) -> None:
         self._say("No longer watching: the slice stays, and so does its sweep. Launch again to watch it.")
-        if self._pod.accelerator_type:
-            self._say(f"To stop paying for it: {shlex.join(self._slice.delete())}")
+        if self._rental:
+            self._rental.say_how_to_end()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import auth_check, errors, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from scaling.config import digest
@@ -42,7 +42,7 @@ class ModelFiles:
     def document(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.folder / name
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             if isinstance(document := json.loads(path.read_bytes()) if path.exists() else {}, dict):
                 return document
         raise UserError(f"{path} is damaged: it is no JSON object.")
@@ -68,11 +68,22 @@ class ModelFiles:
             ) from error
 
 
+def is_refused(name: str, token: str | None) -> bool:
+    """Whether the hub would refuse a machine that has only this token. A hub that is silent refuses none."""
+    try:
+        auth_check(name, token=token or False)
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+        return isinstance(error, errors.RepositoryNotFoundError)  # as a gated one is too
+    return False
+
+
 def content_digest(path: Path) -> str:
     """The file's SHA-256. A large file is read for it at most once, until it is touched."""
+    # The hub's cache links to a large file by this name, which may link on to a name that is another hash.
+    blob = path.readlink() if path.is_symlink() else path
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # as the hub's cache names its large files
     stat = path.stat()
     note = cache_folder() / "digests" / digest(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     with suppress(OSError):

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,6 +59,48 @@ def test_the_last_job_has_gpus_for_the_checks(tmp_path):
     assert int(flags["--gpus-per-node"]) >= 1
 
 
+def shapes_of(study, out, *overrides):
+    """By the names of the jobs: nodes, and GPUs on each."""
+    return {
+        flags["--job-name"].removeprefix("scaling-"): (int(flags["--nodes"]), flags.get("--gpus-per-node"))
+        for flags, _ in batches(launch(study, out, Slurm(), overrides, dry_run=True).commands)
+    }
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(4, (1, "4")), (16, (2, "8")), (64, (4, "8"))])
+def test_the_last_job_has_the_gpus_that_a_stages_batch_fills(tiny, tmp_path, rows, shape):
+    stages = {"more": {"tokens": "100k", "training.batch_tokens": 16 * rows}}
+    study = tiny | {"execution": {}, "stages": stages, "hardware.devices": 32}
+    assert shapes_of(study, tmp_path)["finish"] == shape
+
+
+def test_a_stage_that_could_not_run_in_the_last_job_is_refused_at_once(tiny, tmp_path):
+    wide = {"tokens": "100k", "training.batch_tokens": 256}
+    stages = {"wide": wide, "narrow": wide | {"seeds": 1, "execution.mesh": {"data": 1, "fsdp": 2}}}
+    with pytest.raises(UserError, match="across hosts it must take all 16"):
+        shapes_of(tiny | {"execution": {}, "stages": stages, "hardware.devices": 16}, tmp_path)
+
+
+def test_stages_alone_have_no_trunks(undisturbed, tmp_path):
+    study = {"stages": {"scored": {"parent": str(undisturbed)}}}
+    assert shapes_of(study, tmp_path) == {"data": (1, None), "finish": (1, "8")}
+
+
+def test_samples_are_drawn_on_one_gpu_even_after_a_job_across_nodes(tmp_path):
+    study = {"task": "modular", "think": {}, "sizes": ["1M"], "tokens": "10M", "training.batch_tokens": 2**12}
+    study |= {"model.context": 128, "hardware.devices": 16}
+    assert shapes_of(study, tmp_path)["finish"] == (1, "1")
+    shapes = shapes_of(study | {"stages": {"more": {"tokens": "1M"}}}, tmp_path)
+    assert (shapes["finish"], shapes["one-node"]) == ((2, "8"), (1, "1"))
+
+
+def test_tokenizing_gets_the_time_that_it_needs(tmp_path, capsys):
+    data, trunks, *_ = batches(launch("ladder-10m-1b", tmp_path, Slurm(), dry_run=True).commands)
+    assert (data[0]["--time"], trunks[0]["--time"]) == ("500", "240")
+    launch("ladder-10m-1b", tmp_path, Slurm(minutes=60), dry_run=True)
+    assert "tokenizing takes about 4.2 hours" in capsys.readouterr().err
+
+
 def test_the_frozen_study_is_the_same_study(tiny, tmp_path):
     variants = {"z": {"optimizer.learning_rate": 1e-5}, ODD: {"optimizer.learning_rate": 1e-3}, "no": {}}
     study = tiny | {"variants": variants}
@@ -101,6 +144,18 @@ def test_a_job_with_an_error_is_not_requeued(tmp_path):
     job = submit_locally(tmp_path, "sweep", "--no-such-option")
     job._process.wait(60)
     assert job.stdout().count("No such option") == 1 and "Requeued" not in job.stdout()
+
+
+def test_a_job_stays_off_the_hub_and_lets_the_next_one_follow_a_divergence(monkeypatch):
+    script = "import os; os._exit(3 if os.environ['HF_HUB_OFFLINE'] == '1' else 1)"
+    monkeypatch.setattr("experiments.launchers.slurm_task.ENTRY", ("-c", script))
+    monkeypatch.setattr(submitit, "JobEnvironment", lambda: SimpleNamespace(num_tasks=1))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    task = Task([], on_gpus=False, resumable=True, save_seconds=1, offline=True)
+    with pytest.raises(SystemExit, match="3"):
+        task()
+    replace(task, is_followed=True)()
 
 
 @pytest.fixture(scope="module")

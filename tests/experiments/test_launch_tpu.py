@@ -13,16 +13,20 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx2
 import pandas as pd
 import psutil
 import pytest
 import submitit  # noqa: F401  # imported under CliRunner, it would make absl close the real standard error
 from click.testing import CliRunner
+from huggingface_hub.errors import GatedRepoError
 
 from experiments import TpuPod, launch, sweep
 from experiments.cli import main
-from experiments.launchers import tpu
-from experiments.reading import study_document
+from experiments.grid import build_grid
+from experiments.launchers import bundle, preflight, tpu
+from experiments.launchers.launching import Order
+from experiments.reading import read_study, study_document
 from scaling.data.store import TOKENIZER
 from scaling.errors import UserError
 
@@ -43,6 +47,7 @@ def cloud(tmp_path, monkeypatch):
     write_program(root / "gcloud", f'exec {stand_in} "$@"')
     write_program(root / "python3", f"mkdir -p tools/bin && cp {root}/uv tools/bin")
     write_program(root / "uv", f"mkdir -p venv/bin && cp {root}/python venv/bin")
+    write_program(root / "ssh-add", "exit 2")  # no agent
     monkeypatch.setenv("PATH", f"{root}:{os.environ['PATH']}")
     monkeypatch.setenv("STAND_IN_CLOUD", str(root))
     monkeypatch.setattr(tpu, "in_bucket", lambda path: True)
@@ -137,6 +142,84 @@ def test_workers_get_the_tokenizer_and_pinned_requirements(cloud, no_data, tiny,
     assert "jax[tpu]" in wanted and "jax==" in wanted and "gcsfs" in wanted and "cuda" not in wanted
 
 
+def test_workers_get_plugins_and_probes_under_their_own_names(cloud, no_data, tiny, tmp_path, monkeypatch):
+    names = ("mine.py", "ambient.py", "labels.jsonl.gz", "lone_plugin.py", "packed_plugin/inner.py")
+    (tmp_path / "packed_plugin").mkdir()
+    for name in names:
+        (tmp_path / name).write_text(f"# {name}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SCALING_PLUGINS", str(tmp_path / "ambient.py"))
+    study = tiny | {
+        "plugins": [str(tmp_path / "mine.py"), "lone_plugin", "packed_plugin.inner"],
+        "probes": {"own": {"source": str(tmp_path / "labels.jsonl.gz"), "kind": "tagging"}},
+    }
+    cloud.python_is("true")
+    launch(study, tmp_path / "out", replace(POD, keep=True))
+    there = next(cloud.root.glob(f"slice/1/{tpu.HOME}/*/study.yaml"))
+    sent = study_document(there)
+    for path in map(Path, [*sent["plugins"][:2], sent["probes"]["own"]["source"]]):
+        assert path.is_relative_to(there.parent) and path.read_text() == f"# {path.name}"
+    assert sent["plugins"][2:] == study["plugins"][1:]
+    assert all((there.parent / "code" / name).read_text() == f"# {name}" for name in names[3:])
+
+
+def test_workers_get_every_kind_of_file_that_the_packages_read():
+    paths = (path for name in bundle.PACKAGES for path in (Path(__file__).parents[2] / name).rglob("*.*"))
+    read = {path.suffix for path in paths if not {"notebooks", "__pycache__"} & set(path.parts)}
+    assert read - {".sh"} <= bundle.SUFFIXES
+
+
+def test_a_parent_on_this_disk_is_refused_for_a_new_slice(cloud, undisturbed, tmp_path):
+    study = {"stages": {"scored": {"parent": str(undisturbed)}}}
+    with pytest.raises(UserError, match="which a new slice does not have"):
+        launch(study, tmp_path, POD)
+    assert not (cloud.root / "calls").exists()
+    assert launch(study, tmp_path, TpuPod("pod", "zone"), dry_run=True).commands  # which may have mounted it
+
+
+def test_a_gated_model_needs_a_token_for_the_workers(tiny, tmp_path, monkeypatch):
+    def check(name, token):
+        if token != "right":
+            raise GatedRepoError(name, response=httpx2.Response(401, request=httpx2.Request("GET", "")))
+
+    monkeypatch.setattr("scaling.model.huggingface_files.auth_check", check)
+    stages = {"a": {"parent": ["base", "some/model", "gs://b/study"], "teacher": str(tmp_path)}}
+    order = Order({}, read_study(tiny | {"stages": stages}), build_grid(read_study(tiny)), "", False)
+    assert (order.hub_models, order.model_folders) == (["some/model"], [str(tmp_path)])
+    with pytest.raises(UserError, match=r"some/model is gated.*HF_TOKEN"):
+        preflight.require_hub_access(order, {})
+    preflight.require_hub_access(order, {"HF_TOKEN": "right"})
+
+
+def test_an_agent_without_gclouds_key_is_named_at_once(cloud, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "GCLOUD_KEY", str(tmp_path / "key"))
+    (tmp_path / "key.pub").write_text("ssh-rsa OURS me@here")
+    write_program(cloud.root / "ssh-add", "echo ssh-rsa OTHER")
+    with pytest.raises(UserError, match="key in your ssh-agent"):
+        launch(tiny, tmp_path / "out", POD)
+    assert not (cloud.root / "calls").exists()
+    write_program(cloud.root / "ssh-add", "echo ssh-rsa OURS /some/path")
+    preflight.require_key_in_agent()
+
+
+def test_only_a_slice_that_a_launch_into_this_folder_made_is_deleted(cloud, no_data, tiny, tmp_path):
+    cloud.python_is("true")
+    launch(tiny, tmp_path / "first", replace(POD, keep=True))
+    with pytest.raises(UserError, match="pod exists, and no launch into"):
+        launch(tiny, tmp_path / "second", POD)
+    launch(tiny, tmp_path / "first", POD)
+    assert cloud.verbs() == ["create", "scp", "scp", "delete"]
+
+
+def test_tokens_are_measured_before_the_slice_is_asked_for(cloud, no_data, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "BOOT_DISK_BYTES", 10)
+    (tmp_path / "out/data/store").mkdir(parents=True)
+    (tmp_path / "out/data/store/train.bin").write_bytes(bytes(11))
+    with pytest.raises(UserError, match="GB of tokens"):
+        launch(tiny, tmp_path / "out", POD)
+    assert not cloud.verbs()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -153,15 +236,40 @@ def test_mistakes_are_named(options, message, tmp_path):
     assert result.exit_code and message in result.output
 
 
-@pytest.mark.slow
-def test_two_workers_resume_a_real_sweep_on_a_new_slice(cloud, lasting, until_midway, tmp_path):
-    shorter = ["tokens=[4800, 57600]"]  # steps across processes are slow
+@pytest.fixture
+def two_hosts(cloud):
+    """A pod whose workers really sweep, each on a CPU."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     hosts = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_NUM_CPU_DEVICES": "1"}
-    pod, out = replace(POD, environment=hosts | {"JAX_PLATFORMS": "cpu"}, poll_seconds=1), tmp_path / ODD
     cloud.python_is(f'exec {shlex.quote(sys.executable)} "$@"')
+    return replace(POD, environment=hosts | {"JAX_PLATFORMS": "cpu"}, poll_seconds=1)
+
+
+@pytest.mark.slow
+def test_two_workers_tune_on_examples_that_only_this_machine_has(
+    cloud, two_hosts, tiny, tmp_path, monkeypatch
+):
+    pairs = ({"prompt": f"{number}", "completion": f"{number % 7}"} for number in range(200))
+    (file := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    stage = {"examples": str(file), "lora": 2, "tokens": 2560, "training.batch_tokens": 64}
+    study = tiny | {"execution": {}, "tokens": 1280, "stages": {"tuned": stage}}
+    until_ended = tpu._Watch.until_ended
+    monkeypatch.setattr(tpu._Watch, "until_ended", lambda watch: file.unlink() or until_ended(watch))
+    monkeypatch.setattr(tpu, "MOST_STARTS", 1)
+    assert launch(study, tmp_path / "out", two_hosts).status == 0
+    table = pd.read_csv(tmp_path / "out/runs.csv")
+    assert table[["variant", "status", "devices"]].values.tolist() == [
+        ["base", "done", 2],
+        ["tuned", "done", 2],
+    ]
+
+
+@pytest.mark.slow
+def test_two_workers_resume_a_real_sweep_on_a_new_slice(cloud, two_hosts, lasting, until_midway, tmp_path):
+    shorter = ["tokens=[4800, 57600]"]  # steps across processes are slow
+    pod, out = two_hosts, tmp_path / ODD
     with ThreadPoolExecutor(1) as watcher:
         watch = watcher.submit(launch, lasting, out, pod, shorter)
         until_midway(out, SimpleNamespace(poll=lambda: watch.result() if watch.done() else None))

@@ -19,6 +19,7 @@ from scaling.errors import UserError
 from scaling.model.config import ModelConfig, RopeScaling
 from scaling.model.huggingface import huggingface_config, huggingface_weights
 from scaling.model.huggingface_config import FAMILIES, family_of
+from scaling.model.huggingface_files import content_digest
 from scaling.model.huggingface_model import open_huggingface
 from scaling.model.kernels import Kernels
 from scaling.model.language_model import network_shapes
@@ -333,6 +334,16 @@ assert model.read_weights() and len(model.codec.encode_prompt("longer than the c
 """
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_the_hubs_cache_names_a_files_digest_even_where_repositories_share_the_file(tmp_path):
+    shared, blob = tmp_path / "blobs/bb" / ("b" * 64), tmp_path / "model/blobs" / ("a" * 64)
+    for path in (shared, blob):
+        path.parent.mkdir(parents=True)
+    shared.touch()
+    blob.symlink_to(shared)
+    (tmp_path / "model.safetensors").symlink_to(blob)
+    assert content_digest(tmp_path / "model.safetensors") == "a" * 64
 
 
 def test_the_config_is_checked_before_more_is_downloaded(folder, monkeypatch):
