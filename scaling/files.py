@@ -18,6 +18,10 @@ FORMAT_VERSION = 1
 SPARE_BYTES = 1 << 20
 BUCKETS = ("gs://",)  # those that Orbax can write to
 
+# Wherever TensorFlow is installed, epath would use its client for buckets. That leaves an object for each
+# folder, which gcsfs on another host lists as one of the folder's files.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
 
 def cache_folder() -> epath.Path:
     """Where things are kept that only save time. It can be deleted at any moment."""

@@ -16,6 +16,7 @@ from more_itertools import constrained_batches, peekable
 from scaling.errors import UserError
 
 PASSAGE_CHARACTERS = 32_768
+LONGEST_RECORD = 100_000_000  # characters: the longest of books has a tenth of that
 # C4 and Dolma call theirs .json.gz, and Beam and `split` add a number after the suffix.
 JSONL_NAME = re.compile(r"\.(jsonl?|ndjson|jl)([-.]\d[-\w]*)?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
@@ -31,7 +32,7 @@ def read_file(path: Path, text_field: str) -> Iterator[str]:
     return _read_passages(path, text_field)
 
 
-def _read_lines(path: Path, longest: int = -1) -> Iterator[str]:
+def _read_lines(path: Path, longest: int) -> Iterator[str]:
     """Bytes that are not UTF-8 come through as surrogates, so that `as_text` can name their line."""
     try:
         with path.open("rb") as raw:
@@ -53,13 +54,17 @@ def _read_passages(path: Path, text_field: str) -> Iterator[str]:
 
 def read_records(path: Path, typical_field: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """The objects of a JSONL file, each with the number of its line."""
-    for number, line in enumerate(_read_lines(path), start=1):
+    for number, line in enumerate(_read_lines(path, LONGEST_RECORD + 1), start=1):
+        place = f"{path}, line {number}"
+        if len(line) > LONGEST_RECORD:
+            raise UserError(f"{place} is over {LONGEST_RECORD:,} characters. Give each record its own line.")
         if line.isspace():
             continue
-        place = f"{path}, line {number}"
         try:
             record = json.loads(as_text(line, place))
-        except (ValueError, RecursionError) as error:
+        except RecursionError as error:
+            raise UserError(f"{place} is nested deeper than Python's JSON parser goes.") from error
+        except ValueError as error:
             reason = getattr(error, "msg", error)
             raise UserError(f"{place} is not JSON ({reason}). Each line must hold one object.") from error
         if not isinstance(record, dict):

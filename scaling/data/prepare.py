@@ -137,6 +137,8 @@ def _write_tokens(
 def _in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """An ordered map that reads only a little ahead. Threads suffice: the tokenizers release the GIL."""
     workers = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # a cluster's job has only some of its node's cores
+        workers = min(workers, len(os.sched_getaffinity(0)))
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:

@@ -18,6 +18,7 @@ from scaling.data.config import TFDS_PREFIX, CorpusConfig
 from scaling.data.file_readers import as_text, read_column, require_field
 from scaling.data.shard import MissingDataSet, Shard
 from scaling.errors import UserError
+from scaling.files import in_bucket
 
 
 def _read_tfrecord(path: Path) -> Iterator[bytes]:
@@ -69,6 +70,8 @@ class Split:
             ) from error
         except (KeyError, ValueError, AssertionError) as error:
             raise UserError(f"Cannot open split '{split}' of {source}: {error}") from error
+        if in_bucket(info.data_dir):  # where TFDS_DATA_DIR may lead
+            raise UserError(f"Data must be on a mounted disk, and {info.data_dir} is not.")
         file_format = info.file_format.value if info.file_format else "tfrecord"  # old data sets name none
         if file_format not in RECORD_READERS:
             raise UserError(f"{source} is stored as {file_format}. Use one of {list(RECORD_READERS)}.")

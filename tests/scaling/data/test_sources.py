@@ -69,6 +69,14 @@ def test_a_long_text_is_cut_into_passages_and_loses_nothing(tmp_path, text):
     assert len(passages) == 7
 
 
+def test_a_line_without_end_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("scaling.data.file_readers.LONGEST_RECORD", 1000)
+    cut_short = gzip.compress(JSONL + b'{"text": "' + b"x" * 10**7)[:-12]  # reading to its end would say so
+    (tmp_path / "a.jsonl.gz").write_bytes(cut_short)
+    with pytest.raises(UserError, match="line 4 is over 1,000 characters"):
+        read(tmp_path)
+
+
 def test_the_first_documents_come_from_all_over_the_corpus(tmp_path, write_jsonl):
     for shard in range(32):
         write_jsonl(tmp_path / f"{shard:02}.jsonl", [f"{shard:02}"] * 100)
@@ -80,6 +88,7 @@ def test_the_first_documents_come_from_all_over_the_corpus(tmp_path, write_jsonl
     [
         ("a.jsonl", JSONL + b'\n{"text": "cut', r"a\.jsonl, line 5 is not JSON"),
         ("a.jsonl", JSONL + b'{"body": "x"}', r"line 4 has no field 'text'.*body"),
+        ("a.jsonl", JSONL + b'{"text": ' + b"[" * 10**6, "line 4 is nested deeper"),
         ("a.jsonl", b'{"text": 7}', "line 1: .* type int"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 is not UTF-8"),
         ("a.jsonl", JSONL + b'{"text": "caf\xe9"}', "line 4 is not UTF-8"),
