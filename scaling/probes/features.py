@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from more_itertools import constrained_batches
 
-from scaling.model.kernels import Kernels
+from scaling.model.kernels import Kernels, products_in
 from scaling.model.language_model import Arrays
 from scaling.model.network import Tokens
 from scaling.probes.alignment import Encoded
@@ -60,7 +60,8 @@ class Reader:
         tokens = np.zeros(real.shape, np.int32)
         tokens[real] = np.concatenate(windows)
         batches = zip(tokens.reshape(-1, rows, time), real.reshape(-1, rows, time), strict=True)
-        outputs = [jax.device_get(self._read(self._weights, *batch)) for batch in batches]  # pyright: ignore
+        with products_in("float32"):
+            outputs = [jax.device_get(self._read(self._weights, *own)) for own in batches]  # pyright: ignore
         return Both(*(np.concatenate(own)[real] for own in zip(*outputs, strict=True)))
 
 
