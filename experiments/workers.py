@@ -113,10 +113,9 @@ def _records(folder: epath.Path) -> dict[epath.Path, Record]:
 
 
 def _read_patiently(path: epath.Path) -> Record:
+    """On NFS and in buckets, a file that is being replaced can be misread."""
     for _ in range(3):
-        with suppress(
-            OSError, UserError
-        ):  # on NFS and in buckets, a file that is being replaced can be misread
+        with suppress(OSError, UserError):
             return read_record(path)
     return read_record(path)
 

@@ -37,20 +37,9 @@ class Batch:
         stem = list(longest_common_prefix(prompt[:-1] for prompt in prompts))
         stem = stem if len(stem) >= SHORTEST_STEM or len(prompts) == 1 else ()
         longest = max(map(len, prompts)) - 1 - len(stem)
-
-        room = _rounded(limit, LEAST_CAPACITY), _rounded(longest, LEAST_CAPACITY)
-        wanted, most = each * len(prompts), engine.most_slots(*room)
-        if engine.light:
-            slots, seats = min(FEW_SLOTS, most) if wanted <= FEW_SLOTS else most, _power_of_two(each)
-        else:
-            slots, seats = min(_rounded(wanted), most), _rounded(each)
-        if together and each > (fitting := engine.fitting_slots(*room)):
-            raise UserError(f"Only {fitting} beams of {limit:,} tokens fit in memory.")
-        slots = each if together else slots
-        self.slots = slots + -slots % engine.row_ways
-        self.seats_per_prompt = min(seats, self.slots)
-        self.rows = min(self.slots, PROMPTS_AHEAD * math.ceil(self.slots / self.seats_per_prompt))
-        self.rows = self.rows if engine.light else min(self.rows, _rounded(len(prompts)))
+        self.slots, self.seats_per_prompt, self.rows = _shape(
+            engine, len(prompts), longest, each, limit, together
+        )
 
         self._stem_length, self._lengths = np.int32(0), np.zeros(self.rows, np.int32)
         self._stem = self._prompts = [None] * engine.model.config.depth
@@ -115,6 +104,26 @@ class Batch:
                     caches, self._stem, self._stem_length, chunk, targets, np.int32(start)
                 )
         return caches
+
+
+def _shape(
+    engine: Engine, prompts: int, longest: int, each: int, limit: int, together: bool
+) -> tuple[int, int, int]:
+    """How many slots, seats for each prompt, and rows. `longest` is of a prompt, less the stem."""
+    room = _rounded(limit, LEAST_CAPACITY), _rounded(longest, LEAST_CAPACITY)
+    wanted, most = each * prompts, engine.most_slots(*room)
+    if together:
+        if each > (fitting := engine.fitting_slots(*room)):
+            raise UserError(f"Only {fitting} beams of {limit:,} tokens fit in memory.")
+        slots = each
+    elif engine.light:
+        slots = min(FEW_SLOTS, most) if wanted <= FEW_SLOTS else most
+    else:
+        slots = min(_rounded(wanted), most)
+    slots += -slots % engine.row_ways
+    seats = min(_power_of_two(each) if engine.light else _rounded(each), slots)
+    rows = min(slots, PROMPTS_AHEAD * math.ceil(slots / seats))
+    return slots, seats, rows if engine.light else min(rows, _rounded(prompts))
 
 
 def _power_of_two(count: int) -> int:

@@ -84,9 +84,8 @@ class Unmasker:
 
     def _canvas(self, prompt: Sequence[int], sampling: Sampling) -> Canvas:
         config = self.model.config
-        prompt = (
-            prompt[1:] if self.model.task else prompt
-        )  # in training, a problem's row starts with its question
+        if self.model.task:  # in training, a problem's row starts with its question
+            prompt = prompt[1:]
         if (room := config.context - len(prompt)) < 1:
             raise UserError(f"A prompt fills all {config.context:,} places of {self.model.name}.")
         tokens = np.array([*prompt, *[config.vocab_size - 1] * room], np.int32)

@@ -13,8 +13,9 @@ from scaling.data.config import TFDS_PREFIX
 from scaling.data.file_readers import as_text, read_records
 from scaling.errors import UserError
 from scaling.model.language_model import Message, Prompt
-from scaling.tasks.answers import before_answer, final_answer, normalise, statements, states_answer
+from scaling.tasks.answers import before_answer, final_answer, statements, states_answer
 from scaling.tasks.base import Problem, Task, Verdict
+from scaling.tasks.spelling import normalise
 
 SPELLINGS = {
     "question": ("question", "problem", "prompt", "input", "query"),
