@@ -6,10 +6,14 @@ import numpy as np
 
 from analysis.arrays import Array
 
+EXACT = 11  # rounds of `least`, each of which narrows the range fivefold
 
-def least(function: Callable[[Array], Array], low: Array | float, high: Array | float) -> Array:
+
+def least(
+    function: Callable[[Array], Array], low: Array | float, high: Array | float, rounds: int = EXACT
+) -> Array:
     """Where in [low, high] a function with one valley is least. It is called with a new first axis."""
-    for _ in range(11):
+    for _ in range(rounds):
         grid = np.geomspace(low, high, 11)
         values = function(grid)
         best = np.where(np.isnan(values), np.inf, values).argmin(axis=0)[None]

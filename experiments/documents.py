@@ -1,22 +1,20 @@
 """Studies as nested dicts: parsing them, and laying one over another."""
 
-import glob
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from more_itertools import always_iterable
+from more_itertools import ilen
 from ruamel.yaml import YAML, YAMLError
 
 from experiments.stage_settings import ROLES
 from scaling.config import nearest
-from scaling.data.config import TFDS_PREFIX, TRAINING_KEYS
-from scaling.data.examples.config import BUILT_IN_PREFIX
+from scaling.data.config import TRAINING_KEYS
 from scaling.data.tokenizers import KINDS
 from scaling.errors import UserError
 from scaling.model.presets import PRESETS
-from scaling.tasks import TASKS
 
 SELECTIONS = ("parent", *ROLES)
 NAMED = ("variants", "stages")  # sections whose keys are the user's words, not ours
@@ -38,17 +36,28 @@ PATHS = [("corpus", "source"), ("corpus", "data_dir"), ("tokenizer", "path")]
 PATHS += [("examples", "source"), ("examples", "held_out_source")]
 PATH_KEYS = {"corpus", "examples", *map(".".join, PATHS)}
 MAX_NESTING = 8
+MAX_VALUES = 200_000  # with aliases written out, which a few lines can multiply without end
 
 type Document = dict[str, Any]
 
 
 def parse_yaml(text: str | Path) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        document = YAML(typ="safe", pure=True).load(text)
     except (YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f"{text}, line {mark.line + 1}" if mark else text
         raise UserError(f"{place} is not YAML: {problem}") from error
+    if ilen(islice(_values(document, 2 * MAX_NESTING), MAX_VALUES + 1)) > MAX_VALUES:
+        raise UserError(f"{text} has over {MAX_VALUES:,} values once its aliases are written out.")
+    return document
+
+
+def _values(node: Any, depth: int) -> Iterator[Any]:
+    yield node
+    if depth and isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _values(child, depth - 1)
 
 
 def parse_override(override: str) -> Document:
@@ -126,54 +135,3 @@ def _overlay(base: Any, over: Any, depth: int) -> Any:
     if isinstance(over, dict):
         return merge(base if isinstance(base, dict) else {}, over, depth + 1)
     return base if over is None and isinstance(base, dict) else over  # a heading with nothing under it
-
-
-def anchored(document: Document, folder: Path, names: Collection[str] = ()) -> Document:
-    """With relative paths taken from `folder`. `names` are of variants and stages, and so are no paths."""
-    named = {key: document[key] for key in NAMED if isinstance(document.get(key), dict)}
-    names = names or {"base", *(name for section in named.values() for name in section)}
-    if plugins := document.get("plugins"):
-        listed = map(str, always_iterable(plugins))
-        document = document | {
-            "plugins": [_absolute(one, folder) if one.endswith(".py") else one for one in listed]
-        }
-    for role in SELECTIONS:
-        if isinstance(own := document.get(role), dict) and own.get("of"):
-            models = own["of"] if isinstance(own["of"], list) else [own["of"]]
-            document = document | {role: own | {"of": [_model(str(one), folder, names) for one in models]}}
-    for section, key in PATHS:
-        path = document[section].get(key) if isinstance(document.get(section), dict) else None
-        if isinstance(path, str | os.PathLike) and path:
-            document = document | {section: document[section] | {key: _absolute(str(path), folder)}}
-    if isinstance(probes := document.get("probes"), dict):
-        files = {
-            name: own | {"source": _absolute(str(own["source"]), folder)}
-            for name, own in probes.items()
-            if isinstance(own, dict) and own.get("source") and not str(own["source"]).startswith("builtin:")
-        }
-        document = document | {"probes": probes | files}
-    if isinstance(axes := document.get("vary"), dict):
-        for key in PATH_KEYS & axes.keys():
-            paths = axes[key] if isinstance(axes[key], list) else [axes[key]]
-            axes = axes | {key: [_absolute(str(path), folder) for path in paths]}
-        document = document | {"vary": axes}
-    for key, section in named.items():
-        own = {name: anchored(own, folder, names) for name, own in section.items() if isinstance(own, dict)}
-        document = document | {key: section | own}
-    return document
-
-
-def _model(name: str, folder: Path, names: Collection[str]) -> str:
-    path = folder / os.path.expanduser(name)
-    return os.path.normpath(path) if name not in names and os.path.isdir(path) else name
-
-
-def _absolute(path: str, folder: Path) -> str:
-    if path.startswith((TFDS_PREFIX, BUILT_IN_PREFIX)) or path in TASKS:
-        return path
-    if "://" in path:
-        raise UserError(f"Data must be on a mounted disk, and {path} is not.")
-    is_glob = glob.escape(path) != path and not (folder / path).exists()
-    return os.path.normpath(
-        os.path.join(glob.escape(str(folder)) if is_glob else folder, os.path.expanduser(path))
-    )

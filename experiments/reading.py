@@ -10,7 +10,8 @@ from typing import Any
 
 from more_itertools import duplicates_everseen
 
-from experiments.documents import Document, anchored, merge, parse_override, parse_yaml
+from experiments.anchoring import anchored
+from experiments.documents import Document, merge, parse_override, parse_yaml
 from experiments.stage_settings import TUNING_DEFAULTS
 from experiments.study import Settings, Size, Stage, StageSettings, Study, StudyFile, Variant
 from experiments.validation import validate

@@ -12,6 +12,7 @@ from analysis.errors import AnalysisError
 from analysis.fitting.resampling import LEVEL
 from analysis.fitting.result import Fit
 from analysis.frontier.cost import Cost
+from analysis.search import EXACT
 from analysis.summary import Block, Summarised, format_range, records
 from analysis.tables.grid import beyond_the_table, require_split, require_within_reach
 
@@ -39,11 +40,11 @@ def require_surface(fit: Fit) -> None:
         require_split(fit.runs)
 
 
-def best_splits(fit: Fit, flops: Array) -> tuple[Array, Array, Array]:
+def best_splits(fit: Fit, flops: Array, rounds: int = EXACT) -> tuple[Array, Array, Array]:
     """Params, tokens and loss, each with a last axis for the best fit and its resamples."""
     require_surface(fit)
     params, tokens = Cost(fit.runs).best_split(
-        lambda params, tokens: fit.evaluate_draws(params=params, tokens=tokens), flops[..., None]
+        lambda params, tokens: fit.evaluate_draws(params=params, tokens=tokens), flops[..., None], rounds
     )
     if np.isnan(params[..., 0]).any():
         raise AnalysisError("No split of a budget can be advised: the fitted law has no best size.")

@@ -21,7 +21,7 @@ from analysis.frontier.minima import isoflop
 from analysis.frontier.optima import Optima
 from analysis.summary import Block, Summarised, format_range, records
 from analysis.tables import Runs, Table, read_runs
-from analysis.tables.folder import study_curves
+from analysis.tables.folder import Folder
 from analysis.tables.grid import require_split, require_within_reach
 from analysis.tables.reader import Reading
 
@@ -87,16 +87,20 @@ def approaches(
     *,
     curves: Table | Runs | None = None,
     flops: str | float | None = None,
+    forecaster: Forecaster | None = None,
     **reading: Unpack[Reading],
 ) -> Approaches:
-    """Each approach's best split of `flops`, by default ten times the table's largest run."""
+    """Each approach's best split of `flops`, by default ten times the table's largest run.
+
+    A `forecaster` of the same runs, if one is at hand, saves fitting it again.
+    """
     runs = read_runs(source.runs if isinstance(source, Fit) else source, **reading).tuned()
     law = source if isinstance(source, Fit) else fit(runs)
     require_split(runs)
     Cost(runs).require_units()
     budget = 10 * float(runs["flops"].max()) if flops is None else positive_counts("flops", flops)[0]
     if curves is None and not isinstance(source, Fit | Runs):
-        curves = study_curves(source, runs)
+        curves = Folder(source).curves(runs)
     methods = {"IsoFLOP parabola": partial(isoflop, runs), "IsoFLOP Akima": partial(isoflop, runs, "akima")}
     if curves is not None:
         methods = {"Envelope": partial(envelope, curves)} | methods
@@ -122,7 +126,7 @@ def approaches(
     notes += law.warnings
     # The split that `predict` advises is the one that people act on, so it is checked with the rest.
     with suppress(AnalysisError):
-        params, tokens = Forecaster(runs).best_split(np.array([budget, budget / 10]))
+        params, tokens = (forecaster or Forecaster(runs)).best_split(np.array([budget, budget / 10]))
         rows.append(("Forecast", np.log10(params[0] / params[1]), np.nan, np.nan, params[0], tokens[0]))
     estimates = pd.DataFrame(rows, columns=["approach", "exponent", "low", "high", "params", "tokens"])
     if len(estimates):

@@ -8,21 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.advice.multiplier import LARGEST_MULTIPLIER, Crossover, crossovers, frontier, multipliers
+from analysis.advice.multiplier import LARGEST_MULTIPLIER, Crossover, crossovers, multipliers
+from analysis.advice.shared_law import EXPONENTS, FEWEST_RUNS, fit_all, richest_law
 from analysis.counts import format_count
-from analysis.errors import AnalysisError
-from analysis.fitting.procedure import fit
 from analysis.fitting.resampling import LEVEL
 from analysis.fitting.result import Fit
 from analysis.frontier.hull import best_runs
-from analysis.laws import find_law
 from analysis.summary import Block, Summarised, format_range, json_safe, listing, records
-from analysis.tables.grid import LINE_HALF_WIDTH, why_no_split
 from analysis.tables.yardsticks import Groups, Yardstick
 
-LAWS = ("additive", "saturating-flops", "power-flops")
-EXPONENTS = {"alpha", "beta"}
-FEWEST_RUNS = 4  # for a saturating law, with one to spare
 REACH = 100  # crossovers are sought up to so many times the largest run
 MOST_FOR_ALL_PAIRS = 12  # more variants than this are each held against the baseline alone
 MULTIPLIER_COLUMNS = ["flops", "loss", "multiplier", "low", "high", "extrapolated", "determined", "variant"]
@@ -148,7 +142,7 @@ def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], la
     enough = {name: runs for name, runs in groups.items() if len(runs) >= FEWEST_RUNS}
     fits, on_fits = {}, []
     if baseline in enough:
-        fits, on_fits = _fit_all(enough, law) if law else _richest_law(enough, baseline)
+        fits, on_fits = fit_all(enough, law) if law else richest_law(enough, baseline)
     standings = _standings(groups, min(flops, default=np.inf))
     if baseline not in fits or len(fits) < 2:
         nothing = pd.DataFrame(columns=MULTIPLIER_COLUMNS)
@@ -156,13 +150,12 @@ def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], la
 
     smallest, largest = _shared_flops({name: each.runs for name, each in fits.items()})
     budgets = np.array(flops or [np.sqrt(smallest * largest), largest])
-    rivals = [name for name in fits if name != baseline]
-    rows = [multipliers(fits[baseline], fits[name], budgets).assign(variant=name) for name in rivals]
+    rivals = {name: each for name, each in fits.items() if name != baseline}
     pairs = (
         combinations(fits, 2) if len(fits) <= MOST_FOR_ALL_PAIRS else [(baseline, name) for name in rivals]
     )
     crossing = crossovers(fits, list(pairs), np.geomspace(min(smallest, largest), REACH * largest, 60))
-    found = pd.concat(rows, ignore_index=True)
+    found = multipliers(fits[baseline], rivals, budgets)
     return Contest(yardstick, baseline, standings, fits, found, crossing, remarks + on_fits)
 
 
@@ -183,59 +176,6 @@ def _standings(groups: Groups, asked: float) -> pd.DataFrame:
         row = {"variant": name, "flops": flops, "loss": np.exp(np.interp(*at, np.log(best.loss)))}
         rows.append(row | ({"accuracy": np.interp(*at, best.accuracy)} if "accuracy" in best else {}))
     return pd.DataFrame(rows).sort_values("loss", ignore_index=True)
-
-
-def _richest_law(groups: Groups, baseline: str) -> tuple[dict[str, Fit], list[str]]:
-    """The first whose exponents the runs determine, for the baseline and half the variants.
-
-    It is one law for all, since a variant at its best size would have the advantage of one as it was run.
-    """
-    has_grids = all(len(runs) > 5 and not why_no_split(runs) for runs in groups.values())
-    *richer, plainest = LAWS if has_grids else LAWS[1:]
-
-    def noted(remarks: list[str], passed_over: Sequence[str]) -> list[str]:
-        note = f"This law stands in for those that the runs do not determine: {listing(passed_over)}."
-        return [note, *remarks] if passed_over else remarks
-
-    for number, law in enumerate(richer):
-        fits, remarks = _fit_all(groups, law)
-        sure = [name for name, each in fits.items() if not any(map(each.is_vague, EXPONENTS & {*each.draws}))]
-        if baseline in sure and 2 * len(sure) >= len(groups):
-            return fits, noted(remarks, richer[:number])
-    fits, remarks = _fit_all(groups, plainest)
-    return fits, noted(remarks, richer)
-
-
-def _fit_all(groups: Groups, law: str) -> tuple[dict[str, Fit], list[str]]:
-    fits, remarks = {}, []
-    if find_law(law).inputs == ("flops",):
-        groups, remarks = _at_shared_ratios(groups)
-    for name, runs in groups.items():
-        try:
-            fitted = fit(runs, law, resamples=500)
-            frontier(fitted.without_resamples(), np.geomspace(runs["flops"].min(), runs["flops"].max(), 2))
-            fits[name] = fitted
-        except AnalysisError as error:
-            remarks.append(f"{name} has no law to compare by. {error}")
-    return fits, remarks
-
-
-def _at_shared_ratios(groups: Groups) -> tuple[Groups, list[str]]:
-    """A law in FLOPs alone would credit a variant with a better ratio of tokens to parameters."""
-    ratios = {name: np.log(runs["tokens"] / runs["params"]) for name, runs in groups.items()}
-    shared = {
-        name: np.all(
-            [(abs(own[:, None] - other) < LINE_HALF_WIDTH).any(axis=1) for other in ratios.values()], 0
-        )
-        for name, own in ratios.items()
-    }
-    if all(rows.all() for rows in shared.values()):
-        return groups, []
-    if min(rows.sum() for rows in shared.values()) < FEWEST_RUNS:
-        return groups, ["The variants differ in tokens per parameter, and the multiplier includes that."]
-    return {name: runs.take(shared[name]) for name, runs in groups.items()}, [
-        "Only the runs at tokens per parameter that every variant has are compared."
-    ]
 
 
 def _cells(fitted: Fit) -> dict[str, str]:

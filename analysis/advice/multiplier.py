@@ -12,6 +12,7 @@ from analysis.fitting.result import Fit
 
 LARGEST_MULTIPLIER = 1e4
 WIDEST_INTERVAL = 100  # the ratio of its ends; a wider one determines nothing
+ROUNDS = 5  # the valley is flat: a size within 0.3% of the best has its loss to six digits
 
 
 class Crossover(NamedTuple):
@@ -30,13 +31,22 @@ def frontier(fit: Fit, flops: Array) -> Array:
     """The least loss at each budget; the last axis is the best fit and its resamples."""
     if fit.law.inputs == ("flops",):
         return fit.evaluate_draws(flops=flops[:, None])
-    return best_splits(fit, flops)[2]
+    return best_splits(fit, flops, ROUNDS)[2]
 
 
-def multipliers(baseline: Fit, variant: Fit, budgets: Array) -> pd.DataFrame:
-    """How many times more FLOPs the baseline needs to match the variant's loss at each budget."""
+def multipliers(baseline: Fit, variants: dict[str, Fit], budgets: Array) -> pd.DataFrame:
+    """How many times more FLOPs the baseline needs to match each variant's loss at each budget."""
     grid = np.geomspace(budgets.min() / LARGEST_MULTIPLIER, budgets.max() * LARGEST_MULTIPLIER, 80)
-    loss, curves = _paired(frontier(variant, budgets), frontier(baseline, grid))
+    curves = frontier(baseline, grid)
+    rows = [
+        _against(baseline, grid, curves, fit, budgets).assign(variant=name) for name, fit in variants.items()
+    ]
+    return pd.concat(rows, ignore_index=True)
+
+
+def _against(baseline: Fit, grid: Array, curves: Array, variant: Fit, budgets: Array) -> pd.DataFrame:
+    """`curves` is the baseline's frontier on `grid`."""
+    loss, curves = _paired(frontier(variant, budgets), curves)
     log_needed = np.array(
         [
             np.interp(-np.log(own), -np.log(curve), np.log(grid), -np.inf, np.inf)

@@ -69,16 +69,22 @@ class Problem:
 
     def linearise(self, points: PointPerFit) -> tuple[RowsPerFit, Jacobian]:
         if self.law.differentiate is None:
-            steps = STEP * np.eye(len(self.free))
-            around = points[:, None] + np.stack([steps, -steps])[:, None]
-            up, down = self.residuals(around.reshape(-1, len(steps))).reshape(*around.shape[:3], -1)
-            return self.residuals(points), (up - down) / (2 * STEP)
+            around = points[:, None] + self._steps
+            found = self.residuals(around.reshape(-1, len(self.free))).reshape(*around.shape[:2], -1)
+            up, down = found[:, 1 : len(self.free) + 1], found[:, len(self.free) + 1 :]
+            return found[:, 0], (up - down) / (2 * STEP)
         value, derivatives = self.law.differentiate(**self._arguments(points))
         chain = 1 / value if self.objective.logarithmic else 1.0
         jacobian = np.empty((len(points), len(self.free), len(self.observed)))
         for i, name in enumerate(self.free):
             np.multiply(derivatives[name], chain, out=jacobian[:, i])
         return self._compare(value), jacobian
+
+    @cached_property
+    def _steps(self) -> PointPerFit:
+        """None, each one up, and each one down: one evaluation, since its overhead is most of a small fit."""
+        steps = STEP * np.eye(len(self.free))
+        return np.vstack([0 * steps[0], steps, -steps])
 
     def _arguments(self, points: PointPerFit) -> dict[str, Array]:
         return {**self.inputs, **{name: c[:, None] for name, c in self.coefficients(points).items()}}

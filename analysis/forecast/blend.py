@@ -6,7 +6,7 @@ import numpy as np
 
 from analysis.arrays import Array, Rows
 from analysis.forecast.settings import Settings
-from analysis.forecast.surface import Surface
+from analysis.forecast.surface import Ends, Surface
 from analysis.tables.grid import Line, count_distinct, plane
 from analysis.tables.runs import Runs
 
@@ -49,6 +49,11 @@ class Blend:
         mean = means @ self.weights
         variances = errors**2 + (means - mean[:, None]) ** 2
         return mean, np.sqrt(variances @ self.weights), np.sqrt(noises**2 @ self.weights)
+
+    def rise_error(self, params: Ends, tokens: Ends) -> Rows:
+        """The standard error of Surface.rise, with the disagreement between the surfaces."""
+        rises, errors = np.stack([each.rise(params, tokens) for each in self.surfaces.values()], -1)
+        return np.sqrt((errors**2 + (rises - (rises @ self.weights)[:, None]) ** 2) @ self.weights)
 
     def distance(self, params: Rows, tokens: Rows) -> Rows:
         """To the nearest run, scaled so that growing N and D alike gives the e-folds of compute."""

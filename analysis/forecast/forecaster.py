@@ -26,6 +26,8 @@ from analysis.tables.runs import Runs
 
 WIDEST = 20  # in log loss; such an interval says nothing, and soon overflows
 LEVEL = 0.9
+DEVIATIONS = NormalDist().inv_cdf((1 + LEVEL) / 2)
+ACROSS_VALLEY = 0.2  # in log params, to either side of the best
 
 
 class Forecaster:
@@ -59,13 +61,14 @@ class Forecaster:
             targets.reindex(columns=["params", "tokens", "flops", "unique_tokens"]).to_numpy(float).T
         )
         unique = np.where(np.isnan(unique), np.inf, unique)
+        unsized = np.isnan(params) & np.isnan(tokens)
         params, tokens, flops = self._complete(params, tokens, flops, unique)
         require_within_reach(self.runs, params, tokens)
         self._require_on_line(params, tokens)
         worth = effective(tokens, unique)
         mean, error, noise = self.blend.forecast(params, worth)
         parts = [
-            NormalDist().inv_cdf((1 + LEVEL) / 2) * np.hypot(noise, self.seed_noise),
+            DEVIATIONS * np.hypot(noise, self.seed_noise),
             self.settings.coefficient_share * error,
             self._drift() * self.blend.distance(params, worth),
             # Repetition may cost twice what it is thought to.
@@ -81,7 +84,8 @@ class Forecaster:
         scale = {"params": params, "tokens": tokens, "flops": flops}
         if np.isfinite(unique).any():
             scale["unique_tokens"] = np.minimum(unique, tokens)
-        return pd.DataFrame(scale | {"loss": loss, "low": low, "high": high})
+        found = pd.DataFrame(scale | {"loss": loss, "low": low, "high": high})
+        return found.join(self._split_interval(found[unsized], unique[unsized])) if unsized.any() else found
 
     def best_split(self, flops: Rows, unique: Rows | float = np.inf) -> tuple[Rows, Rows]:
         require_split(self.runs)
@@ -92,6 +96,23 @@ class Forecaster:
         if np.isnan(params).any():
             raise AnalysisError("No split of a budget can be advised: these runs show no best size.")
         return params, tokens
+
+    def _split_interval(self, best: pd.DataFrame, unique: Rows) -> pd.DataFrame:
+        """An error in the slope across the valley moves its bottom by that error over the curvature."""
+        params, flops = best.params.to_numpy(), best.flops.to_numpy()
+        sizes = params * np.exp([[-ACROSS_VALLEY], [0], [ACROSS_VALLEY]])
+        worth = effective(flops / self.cost.per_token(sizes), unique)
+        slope_error = self.blend.rise_error(sizes[::2], worth[::2]) / (2 * ACROSS_VALLEY)
+        curvature = np.diff(self.blend.law(sizes, worth), 2, axis=0)[0] / ACROSS_VALLEY**2
+        drift = self.settings.size_drift * self.blend.distance(params, worth[1])
+        half_width = np.hypot(DEVIATIONS * slope_error / curvature, drift).clip(max=WIDEST)
+        low, high = params * np.exp([-half_width, half_width])
+        ends = {"params_low": low, "params_high": high}
+        ends |= {
+            "tokens_low": flops / self.cost.per_token(high),
+            "tokens_high": flops / self.cost.per_token(low),
+        }
+        return pd.DataFrame(ends, best.index)
 
     def _drift(self) -> float:
         """The law's own error for each e-fold of compute: the usual one, and what this table has shown."""

@@ -11,17 +11,18 @@ from analysis.counts import Counts, format_count, positive_counts
 from analysis.errors import AnalysisError
 from analysis.forecast.forecaster import LEVEL, Forecaster
 from analysis.forecast.influence import influence_notes
-from analysis.summary import Block, Summarised, records
+from analysis.summary import Block, Summarised, format_range, records
 from analysis.tables import Runs, Table, read_runs, read_targets
 from analysis.tables.grid import beyond_the_table
-from analysis.tables.reader import Reading, require_same_loss
+from analysis.tables.reader import Reading
+from analysis.tables.targets import require_same_loss
 
 FORMAT = 1
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Forecast(Summarised):
-    predictions: pd.DataFrame  # params, tokens, flops, loss, low, high
+    predictions: pd.DataFrame  # params, tokens, flops, loss, low, high; of a best split, params_low too
     forecaster: Forecaster
 
     @property
@@ -68,6 +69,17 @@ class Forecast(Summarised):
             }
         )
 
+    def split_sentences(self) -> list[str]:
+        def span(row: pd.Series, quantity: str) -> str:
+            return format_range(row[f"{quantity}_low"], row[f"{quantity}_high"], format_count)
+
+        return [
+            f"The best split of {format_count(row.flops)} FLOPs has {span(row, 'params')} parameters and "
+            f"{span(row, 'tokens')} tokens ({LEVEL:.0%} interval, if the exponents do not change with size)."
+            for _, row in self.predictions.iterrows()
+            if row.get("params_low", 0) > 0
+        ]
+
     def backtest_summary(self) -> list[Block]:
         if self.backtest.empty:
             return [
@@ -87,7 +99,7 @@ class Forecast(Summarised):
 
     def summary(self) -> list[Block]:
         caveats = [*self.notes, *self.forecaster.runs.caveats()]
-        return [self.table(), self.method, *self.backtest_summary(), *caveats]
+        return [self.table(), *self.split_sentences(), self.method, *self.backtest_summary(), *caveats]
 
     def to_dict(self) -> dict[str, Any]:
         provenance = self.forecaster.runs.provenance()

@@ -25,3 +25,4 @@ class Settings:
     drift: float = 0.011  # for each e-fold of compute beyond the table
     backtest_share: float = 0.6  # times the backtest's error for each e-fold
     drift_without_backtest: float = 0.016
+    size_drift: float = 0.1  # as `drift`, for the best size of a budget, in log params

@@ -20,6 +20,7 @@ from analysis.frontier.hull import excess_over_hull
 from analysis.laws.law import FLOOR, Coefficient, Law, decay, typical
 
 type Matrix = Float[np.ndarray, "rows rows"]
+type Ends = Float[np.ndarray, "2 rows"]
 
 OUTLIER_DEGREES_OF_FREEDOM = 4  # noise is Student's t
 USUAL_NOISE = 0.003  # stands in where a table has too few runs to show its own
@@ -76,10 +77,18 @@ class Surface:
         """The log loss without the departure."""
         return self._log_law(params / self.unit_params, tokens / self.unit_tokens) + np.log(self.unit_loss)
 
+    def rise(self, params: Ends, tokens: Ends) -> tuple[Rows, Rows]:
+        """How far the law's log loss rises from one end to the other, and the standard error of that."""
+        (start, from_start), (end, from_end) = (
+            self._linearise(n / self.unit_params, d / self.unit_tokens)
+            for n, d in zip(params, tokens, strict=True)
+        )
+        return end - start, self._standard_error((from_end - from_start).T)
+
     def forecast(self, params: Rows, tokens: Rows) -> tuple[Rows, Rows, Rows]:
         """The log loss, its standard error from the coefficients, and that from departure and noise."""
         params, tokens = params / self.unit_params, tokens / self.unit_tokens
-        (law,), (jacobian,) = self._problem(params, tokens, np.ones(len(params))).linearise(self.point)
+        law, jacobian = self._linearise(params, tokens)
         scales = self._scales(params, tokens)
         shared = scales[:, None] * self._kernel(params, tokens) * self.scales
         kriging = shared @ self.precision
@@ -87,9 +96,16 @@ class Surface:
         total = 1 + self.settings.smooth_departure**2 + self.settings.size_departure**2
         return (
             law - kriging @ self.residuals + np.log(self.unit_loss),
-            np.sqrt(np.vecdot(sensitivity @ self.covariance, sensitivity).clip(min=0)),
+            self._standard_error(sensitivity),
             self.noise * np.sqrt(scales**2 * total - np.vecdot(kriging, shared)),
         )
+
+    def _linearise(self, params: Rows, tokens: Rows) -> tuple[Rows, Float[np.ndarray, "coefficients rows"]]:
+        (law,), (jacobian,) = self._problem(params, tokens, np.ones(len(params))).linearise(self.point)
+        return law, jacobian
+
+    def _standard_error(self, sensitivity: Float[np.ndarray, "rows coefficients"]) -> Rows:
+        return np.sqrt(np.vecdot(sensitivity @ self.covariance, sensitivity).clip(min=0))
 
     def _fit(self) -> None:
         """Alternate between the coefficients and how much to trust each run."""

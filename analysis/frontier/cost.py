@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from analysis.arrays import Array
-from analysis.search import first_true, least
+from analysis.search import EXACT, first_true, least
 from analysis.tables.quantities import require_plausible_ratio
 from analysis.tables.runs import Runs, clusters
 
@@ -46,7 +46,9 @@ class Cost:
         guess = flops / tokens / (6 * self.overheads[-1])
         return first_true(lambda params: self.per_token(params) * tokens >= flops, guess / 1e3, guess * 1e3)
 
-    def best_split(self, loss: Callable[[Array, Array], Array], flops: Array) -> tuple[Array, Array]:
+    def best_split(
+        self, loss: Callable[[Array, Array], Array], flops: Array, rounds: int = EXACT
+    ) -> tuple[Array, Array]:
         """The params and tokens of least loss for each budget; NaN where the loss has no valley."""
         self.require_units()
         guess = np.sqrt(flops / (6 * self.overheads[-1] * self.typical_ratio))
@@ -55,6 +57,7 @@ class Cost:
                 lambda size: loss(size, flops / self.per_token(size)),
                 guess / RATIO_RANGE,
                 guess * RATIO_RANGE,
+                rounds,
             )
         params = np.where(abs(np.log(params / guess)) < 0.999 * np.log(RATIO_RANGE), params, np.nan)
         return params, flops / self.per_token(params)

@@ -8,14 +8,14 @@ import pandas as pd
 from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.frontier.optima import Optima
-from analysis.frontier.profiles import at_budgets
-from analysis.tables import Runs, Table, read_runs
-from analysis.tables.reader import Reading
+from analysis.frontier.profiles import Path, at_budgets, paths
+from analysis.tables import Runs, Table
+from analysis.tables.reader import Reading, read_curves
 
 
-def training_paths(curves: Runs) -> list[pd.DataFrame]:
+def training_paths(curves: Runs) -> list[Path]:
     """Each run's points in order. Without run names, each size is one run."""
-    return [path.sort_values("flops") for _, path in curves.frame.groupby(["params", "curve"])]
+    return paths(curves.frame, curves.frame.groupby(["params", "curve"]).ngroup().to_numpy())
 
 
 def envelope(curves: Table | Runs, **reading: Unpack[Reading]) -> Optima:
@@ -23,7 +23,7 @@ def envelope(curves: Table | Runs, **reading: Unpack[Reading]) -> Optima:
 
     The range of the smallest and of the largest winner is open on one side, so those two are dropped.
     """
-    curves = read_runs(curves, **reading)
+    curves = read_curves(curves, **reading)
     if not len(curves):
         raise AnalysisError(f"The table of curves has no usable rows. {' '.join(curves.caveats())}")
     budgets = np.geomspace(curves["flops"].min(), curves["flops"].max(), 1500)

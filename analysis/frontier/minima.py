@@ -53,7 +53,7 @@ def trace(profile: pd.DataFrame, method: str) -> pd.DataFrame:
         "tokens": np.exp(grid),
         "loss": loss,
     }
-    return pd.DataFrame(curve)
+    return pd.DataFrame(curve, copy=False)
 
 
 def has_a_curve(profile: pd.DataFrame) -> bool:

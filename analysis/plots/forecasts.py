@@ -11,7 +11,7 @@ from analysis.forecast.prediction import Forecast
 from analysis.plots.runs import plot_frontier
 from analysis.plots.style import ACCENT, INK, add_legend, prepare
 from analysis.tables import Table, read_runs
-from analysis.tables.folder import study_checks
+from analysis.tables.folder import Folder
 from analysis.tables.reader import Reading
 
 
@@ -45,7 +45,7 @@ def plot_backtest(forecast: Forecast, ax: Axes | None = None) -> Axes:
 def plot_study(folder: Table, ax: Axes | None = None, **reading: Unpack[Reading]) -> Axes:
     """A study's runs and frontier, and each stored forecast beside the result of its check run."""
     runs = read_runs(folder, **reading)
-    return draw_checks(plot_frontier(runs, ax), study_checks(folder, runs))
+    return draw_checks(plot_frontier(runs, ax), Folder(folder).checks(runs))
 
 
 def draw_checks(ax: Axes, checks: pd.DataFrame) -> Axes:

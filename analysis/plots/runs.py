@@ -14,11 +14,10 @@ from analysis.frontier.profiles import isoflop_profiles
 from analysis.plots.style import ACCENT, INK, add_legend, prepare, shade_by
 from analysis.tables import Runs, Table, read_runs
 from analysis.tables.grid import count_distinct
-from analysis.tables.reader import Reading
+from analysis.tables.reader import Reading, read_curves
 
 
-def _read_some(table: Table | Runs, reading: Reading) -> Runs:
-    runs = read_runs(table, **reading)
+def _some(runs: Runs) -> Runs:
     if not len(runs):
         raise AnalysisError(f"There are no finished runs to draw. {' '.join(runs.caveats())}")
     return runs
@@ -26,7 +25,7 @@ def _read_some(table: Table | Runs, reading: Reading) -> Runs:
 
 def plot_frontier(table: Table | Runs, ax: Axes | None = None, **reading: Unpack[Reading]) -> Axes:
     """Loss against FLOPs, and the line through the best runs."""
-    runs = _read_some(table, reading)
+    runs = _some(read_runs(table, **reading))
     ax = prepare(ax, "flops", "loss")
     shade = shade_by(ax, "params", runs["params"])
     if count_distinct(runs["params"]) <= 16:
@@ -42,15 +41,12 @@ def plot_frontier(table: Table | Runs, ax: Axes | None = None, **reading: Unpack
 
 def plot_curves(curves: Table | Runs, ax: Axes | None = None, **reading: Unpack[Reading]) -> Axes:
     """Training loss against FLOPs, from a table with a row for each logged point."""
-    curves = _read_some(curves, reading)
+    curves = _some(read_curves(curves, **reading))
     ax = prepare(ax, "flops", "Training loss")
     shade, paths = shade_by(ax, "params", curves["params"]), training_paths(curves)
-    colours = [shade(path.params.to_numpy())[0] for path in paths]
-    ax.add_collection(
-        LineCollection([path[["flops", "loss"]] for path in paths], colors=colours, linewidths=1)
-    )
+    _, sizes, _, starts = np.array([path[0] for path in paths]).T
+    ax.add_collection(LineCollection([path[:, [0, -1]] for path in paths], colors=shade(sizes), linewidths=1))
     # The first steps, and a run that blows up, would squeeze the part that matters.
-    starts = [path.loss.iloc[0] for path in paths]
     ax.set_ylim(0.97 * curves["loss"].min(), 1.05 * max(starts))
     return ax
 
@@ -59,7 +55,7 @@ def plot_isoflop(
     table: Table | Runs, ax: Axes | None = None, method: str = "parabola", **reading: Unpack[Reading]
 ) -> Axes:
     """Loss against size at each budget, with each minimum that is not at an edge."""
-    profiles = list(filter(has_a_curve, isoflop_profiles(_read_some(table, reading).tuned())))
+    profiles = list(filter(has_a_curve, isoflop_profiles(_some(read_runs(table, **reading)).tuned())))
     if not profiles:
         raise AnalysisError("No budget is covered by three sizes, so there are no IsoFLOP curves.")
     ax = prepare(ax, "params", "loss")

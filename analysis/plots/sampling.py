@@ -14,7 +14,7 @@ from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.plots.style import ACCENT, INK, MUTED, SHADES, add_legend, percent_text, prepare, shade_by
 from analysis.sampling.advice import Advice
-from analysis.sampling.joint import JointFit
+from analysis.sampling.joint_law import JointFit
 from analysis.sampling.methods import LABELS
 from analysis.sampling.model_curves import ModelCurves
 from analysis.sampling.result import Curves

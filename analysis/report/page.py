@@ -11,9 +11,10 @@ from analysis.advice.rates import rate_checks
 from analysis.counts import Counts, positive_counts
 from analysis.report.comparison import describe_comparison
 from analysis.report.positions import describe_positions
+from analysis.report.recipes import describe_recipes
 from analysis.report.render import render, web_page
 from analysis.report.sampling import study_sampling
-from analysis.report.sections import Section, describe
+from analysis.report.sections import Section
 from analysis.report.stages import describe_stages
 from analysis.stages.finding import TeacherCost
 from analysis.stages.table import STAGE_COLUMNS
@@ -39,7 +40,7 @@ def write_report(
         diverged = list(cells.query("stage != '' and status == 'diverged'")["run"])
         reading["where"] = "stage="  # the laws of pre-training are the grid's alone
     groups = read_groups(table, by, **reading) if has_grid else {}
-    recipes = {name: describe(table, runs, budgets, brief=len(groups) > 1) for name, runs in groups.items()}
+    recipes = describe_recipes(table, groups, budgets)
     comparison = describe_comparison(table, by, **reading) if len(groups) > 1 else []
 
     return render(

@@ -20,7 +20,7 @@ from analysis.report.sections import Section
 from analysis.report.train_or_sample import LAW_CAPTION, TITLE, default_advice
 from analysis.sampling.advice import Advice
 from analysis.sampling.families import Family
-from analysis.sampling.joint import JointFit
+from analysis.sampling.joint_law import JointFit
 from analysis.sampling.methods import LABELS
 from analysis.sampling.procedure import curves
 from analysis.sampling.result import Curves

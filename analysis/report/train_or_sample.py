@@ -11,7 +11,8 @@ from analysis.plots.sampling import plot_joint
 from analysis.report.sections import Section
 from analysis.sampling.advice import Advice, advise, best_measured, typical_budget
 from analysis.sampling.families import Family
-from analysis.sampling.joint import JointFit, fit_joint
+from analysis.sampling.joint import fit_joint
+from analysis.sampling.joint_law import JointFit
 from analysis.sampling.methods import LABELS
 from analysis.sampling.model_curves import format_accuracy
 from analysis.sampling.result import Curves

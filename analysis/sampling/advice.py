@@ -11,7 +11,7 @@ from analysis.arrays import Array
 from analysis.counts import format_count, positive_counts
 from analysis.errors import AnalysisError
 from analysis.sampling.intervals import LEVEL, TAIL
-from analysis.sampling.joint import JointFit
+from analysis.sampling.joint_law import JointFit
 from analysis.sampling.methods import LABELS, ORACLES, SCORED
 from analysis.sampling.model_curves import format_accuracy
 from analysis.sampling.samples import Samples

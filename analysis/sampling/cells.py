@@ -32,6 +32,7 @@ def as_text(column: pa.ChunkedArray, header: str) -> pd.Series:
     encoded = (plain.cast(pa.string()) if plain.null_count else plain).dictionary_encode("encode")
     encoded = encoded.combine_chunks()
     spellings = encoded.dictionary.cast(pa.string()).fill_null("").to_pandas().str.strip()
+    spellings = spellings.str.normalize("NFC")  # macOS saves an accent as a character of its own
     codes, names = pd.factorize(spellings, sort=True)
     return pd.Series(pd.Categorical.from_codes(codes[encoded.indices.to_numpy()], names), name=header)
 

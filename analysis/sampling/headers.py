@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from analysis.errors import AnalysisError
 from analysis.summary import listing
-from analysis.tables.headers import find_header, words_of
+from analysis.tables.headers import doubt_between, find_header, words_of
 
 # A bare "prediction" or "label" is left out on purpose: it may as well be the whole text, or the gold answer.
 PATTERNS = {
@@ -70,10 +70,7 @@ def choose_headers(headers: Sequence[str], picked: Mapping[str, str]) -> dict[st
         found = [header for header in free if role_of(header) == role]
         found = [header for header in found if words_of(header) == words_of(role)] or found
         if len(found) > 1:
-            raise AnalysisError(
-                f"Several columns could be {role}: {listing(map(repr, found))}. "
-                f"Pick one with --column '{role}={found[0]}'."
-            )
+            raise doubt_between(found, role)
         if found:
             chosen[role] = found[0]
 

@@ -1,26 +1,25 @@
 """Files to cells. The index of each frame names its rows as their owner would find them."""
 
 import csv
-import io
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from analysis.errors import AnalysisError
-from analysis.tables.headers import UNITS, quantity_of, words_of
+from analysis.tables.headers import quantity_of
+from analysis.tables.layout import below_header, best_header, find_header_row, split_cells
 
 type Table = pd.DataFrame | str | os.PathLike[str]
-type Grid = list[tuple[str, list[str]]]  # each row's name and its cells
-type Recognise = Callable[[str], str | None]  # what a header stands for, if anything
 
-HEADER_WITHIN_ROWS = 50
+MOST_BYTES = 200_000_000
+MOST_CELLS = 20_000_000  # for the formats that are compressed
+MOST_NESTING = 20  # of JSON keys; what lies deeper stays one cell
 
 
 def read_cells(table: Table) -> pd.DataFrame:
@@ -29,6 +28,7 @@ def read_cells(table: Table) -> pd.DataFrame:
         cells = _from_frame(table)
     else:
         with opening(table, "runs.csv") as path:
+            _require_within(path.stat().st_size, MOST_BYTES, "bytes")
             cells = READERS.get(path.suffix.lower(), _read_delimited)(path)
     cells = cells.loc[:, (cells.columns != "") | (cells != "").any().to_numpy()]
     return cells.set_axis(_numbered_if_repeated(list(cells.columns)), axis="columns")
@@ -47,6 +47,19 @@ def opening(table: object, name_in_folder: str) -> Iterator[Path]:
         yield path
     except (ValueError, KeyError, csv.Error, zipfile.BadZipFile) as error:
         raise AnalysisError(f"Cannot read {path}: {error}") from error
+    except RecursionError as error:
+        raise AnalysisError(f"Cannot read {path}: it is nested hundreds of levels deep.") from error
+
+
+def _require_within(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise AnalysisError(
+            f"it has {count:,} {what}, and a table of runs may have {most:,}. Export fewer rows or columns."
+        )
+
+
+def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
 
 
 def _numbered_if_repeated(headers: list[str]) -> list[str]:
@@ -57,9 +70,8 @@ def _numbered_if_repeated(headers: list[str]) -> list[str]:
 
 
 def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
-    indexed_by = [name for name in frame.index.names if name is not None and name not in frame]
     names = [f"row {label}" for label in (frame.index if frame.index.is_unique else range(len(frame)))]
-    frame = frame.reset_index(indexed_by) if indexed_by else frame
+    frame = with_index_as_columns(frame)
     cells = frame.astype(object).where(frame.notna(), "").map(lambda cell: str(cell).strip())
     return pd.DataFrame(cells.to_numpy(), names, [str(header).strip() for header in frame], dtype=object)
 
@@ -74,58 +86,7 @@ def read_text(path: Path, characters: int = -1) -> str:
 
 def _read_delimited(path: Path) -> pd.DataFrame:
     text = read_text(path)
-    return _below_header(_split(text, find_header_row(text, quantity_of)[0]))
-
-
-def find_header_row(text: str, recognise: Recognise) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of rows above the header, and the header's cells."""
-    top = "\n".join(text.splitlines()[:HEADER_WITHIN_ROWS])
-    grids = {mark: _split(top, mark) or [("", [])] for mark in ",\t;| "}
-    delimiter = max(
-        grids, key=lambda mark: _best_header(grids[mark], recognise)[0] * (0.5 if mark == " " else 1)
-    )
-    above = _best_header(grids[delimiter], recognise)[1]
-    return delimiter, above, grids[delimiter][above][1]
-
-
-def _split(text: str, delimiter: str) -> Grid:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return [(f"line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
-
-
-def _best_header(grid: Grid, recognise: Recognise = quantity_of) -> tuple[float, int]:
-    """How much the likeliest row looks like a header, and where it is. Titles may stand above it."""
-    rows = [cells for _, cells in grid[:HEADER_WITHIN_ROWS]]
-    fullest = max((sum(map(bool, cells)) for cells in rows), default=0)
-
-    def score(cells: list[str]) -> float:
-        words = [cell for cell in cells if cell and not cell[0].isdigit()]
-        known = len({recognise(cell) for cell in words} - {None})
-        return (known + len(words) / (fullest + 1)) * (len(cells) > 1)
-
-    scores = [score(cells) for cells in rows] or [0.0]
-    return max(scores), scores.index(max(scores))
-
-
-def _below_header(grid: Grid) -> pd.DataFrame:
-    if not any(any(cells) for _, cells in grid):
-        raise AnalysisError("it is empty.")
-    start = _best_header(grid)[1]
-    header = grid[start][1]
-    below = grid[start + 1][1] if start + 1 < len(grid) else []
-    if UNITS.keys() & map(words_of, below) and not any(cell[:1].isdigit() for cell in below):
-        units = zip(header, chain(below, repeat("")), strict=False)
-        header, start = [f"{name} ({unit})" if unit else name for name, unit in units], start + 1
-    rows = {}
-    for name, cells in grid[start + 1 :]:
-        if any(cells[len(header) :]):
-            raise AnalysisError(
-                f"{name} has {len(cells)} cells under {len(header)} headers. "
-                "Put quotes around values that contain the separator."
-            )
-        if any(cells):
-            rows[name] = (cells + [""] * len(header))[: len(header)]
-    return pd.DataFrame(list(rows.values()), list(rows), header, dtype=object)
+    return below_header(split_cells(text, find_header_row(text, quantity_of)[0]))
 
 
 def _read_excel(path: Path) -> pd.DataFrame:
@@ -133,15 +94,24 @@ def _read_excel(path: Path) -> pd.DataFrame:
 
     grids = {}
     for sheet in load_workbook(path, data_only=True).worksheets:
+        _require_within(sheet.max_row * sheet.max_column, MOST_CELLS, "cells")
         rows = [["" if cell is None else str(cell).strip() for cell in row] for row in sheet.values]
         for merged in sheet.merged_cells.ranges:  # a cell merged downwards speaks for each of its rows
             for row in rows[merged.min_row : merged.max_row]:
                 row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
         grids[sheet.title] = [(f"{sheet.title} row {i}", row) for i, row in enumerate(rows, 1)]
-    scores = {title: _best_header(grid)[0] for title, grid in grids.items()}
+    scores = {title: best_header(grid)[0] for title, grid in grids.items()}
     # Each sheet that holds runs becomes a group, so that none is dropped or pooled unseen.
     titles = [title for title in grids if scores[title] >= min(3, max(scores.values()))]
-    return pd.concat([_below_header(grids[title]).assign(sheet=title) for title in titles]).fillna("")
+    return pd.concat([below_header(grids[title]).assign(sheet=title) for title in titles]).fillna("")
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    from pyarrow.parquet import read_metadata
+
+    shape = read_metadata(path)
+    _require_within(shape.num_rows * shape.num_columns, MOST_CELLS, "cells")
+    return _from_frame(pd.read_parquet(path))
 
 
 def json_lines(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -156,7 +126,7 @@ def json_lines(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[str, dic
 
 def _read_json_lines(path: Path) -> pd.DataFrame:
     rows = dict(json_lines(path, json.JSONDecoder()))
-    return _from_frame(pd.json_normalize(list(rows.values()))).set_axis(list(rows))
+    return _from_frame(pd.json_normalize(list(rows.values()), max_level=MOST_NESTING)).set_axis(list(rows))
 
 
 def _read_json(path: Path) -> pd.DataFrame:
@@ -169,7 +139,7 @@ def _read_json(path: Path) -> pd.DataFrame:
         raise
     for runs in document.values() if isinstance(document, dict) else [document]:
         if isinstance(runs, list) and runs and all(isinstance(run, dict) for run in runs):
-            return _from_frame(pd.json_normalize(runs))
+            return _from_frame(pd.json_normalize(runs, max_level=MOST_NESTING))
     if isinstance(document, dict) and all(isinstance(column, list | dict) for column in document.values()):
         return _from_frame(pd.DataFrame(document))
     raise AnalysisError("it is not a list of runs.")
@@ -179,7 +149,7 @@ READERS = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,
-    ".parquet": lambda path: _from_frame(pd.read_parquet(path)),
+    ".parquet": _read_parquet,
     ".xlsx": _read_excel,
     ".xlsm": _read_excel,
 }

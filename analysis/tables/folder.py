@@ -1,51 +1,66 @@
 """What a study folder holds beside its runs: training curves, and the forecasts stored for check runs."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from analysis.errors import AnalysisError
 from analysis.tables.files import Table
 from analysis.tables.runs import Runs
 from analysis.tables.selection import RATE_CHECK
 
+LABELS = dict.fromkeys(["run", "variant", "role", "status", "corpus", "tokenizer"], str)
 SCALE_AND_LOSS = ["params", "tokens", "flops", "loss"]
-CHECK_NUMBERS = [*SCALE_AND_LOSS, "forecast", "forecast_low", "forecast_high"]
-CHECK_COLUMNS = ["run", "variant", "role", "status", *CHECK_NUMBERS]
+FORECAST = ["forecast", "forecast_low", "forecast_high"]
 
 
 def is_study(table: Table) -> bool:
     return not isinstance(table, pd.DataFrame) and Path(table).is_dir()
 
 
-def _read(table: Table, name: str, columns: list[str]) -> pd.DataFrame:
+def read_in_study(table: Table, name: str) -> pd.DataFrame:
     """Empty if the table is no study folder, or has no such file."""
-    text = pd.DataFrame()
-    if (
-        not isinstance(table, pd.DataFrame)
-        and (path := Path(table) / name).is_file()
-        and path.stat().st_size > 1
-    ):
-        text = pd.read_csv(path, dtype=str, keep_default_na=False)
-    text = text.reindex(columns=columns, fill_value="")
-    numbers = [column for column in columns if column in CHECK_NUMBERS]
-    return text.assign(
-        **{column: pd.to_numeric(text[column], errors="coerce").astype(float) for column in numbers}
-    )
+    if not is_study(table) or not (path := Path(str(table), name)).is_file() or path.stat().st_size < 2:
+        return pd.DataFrame()
+    try:
+        return pd.read_csv(path, dtype=LABELS, keep_default_na=False, na_values=[""], low_memory=False)  # pyright: ignore
+    except ValueError as error:
+        raise AnalysisError(f"{path} is damaged. A sweep writes it again.") from error
 
 
-def study_curves(table: Table, runs: Runs, with_left_out: bool = False) -> Runs | None:
-    """The training curves of these runs."""
-    points = _read(table, "curves.csv", ["run", *SCALE_AND_LOSS]).rename(columns={"run": "curve"})
-    left_out = [row["run"] for row in runs.left_out if with_left_out and row["reason"] != RATE_CHECK]
-    names = [*runs["curve"], *left_out]
-    numbers = points[SCALE_AND_LOSS].to_numpy()
-    usable = points.curve.isin(names) & (np.isfinite(numbers) & (numbers > 0)).all(axis=1)
-    return Runs(points[usable]) if usable.any() else None
+@dataclass(frozen=True, eq=False)
+class Folder:
+    """Reads each file once, however many variants ask. A table that is no folder holds nothing."""
 
+    table: Table
 
-def study_checks(table: Table, runs: Runs) -> pd.DataFrame:
-    """The check runs that were left out of `runs`, each with the forecast stored before it trained."""
-    rows = _read(table, "runs.csv", CHECK_COLUMNS)
-    checks = rows[(rows.role == "check") & rows.run.isin([row["run"] for row in runs.left_out])]
-    return checks.assign(loss=checks.loss.where(checks.status == "done")).reset_index(drop=True)
+    def curves(self, runs: Runs, with_left_out: bool = False) -> Runs | None:
+        """The training curves of these runs."""
+        left_out = [row["run"] for row in runs.left_out if with_left_out and row["reason"] != RATE_CHECK]
+        points = self._points[self._points.curve.isin([*runs["curve"], *left_out])]
+        return Runs(points) if len(points) else None
+
+    def checks(self, runs: Runs) -> pd.DataFrame:
+        """The check runs that were left out of `runs`, each with the forecast stored before it trained."""
+        checks = self._checks[self._checks.run.isin([row["run"] for row in runs.left_out])]
+        return checks.assign(loss=checks.loss.where(checks.status == "done")).reset_index(drop=True)
+
+    @cached_property
+    def _points(self) -> pd.DataFrame:
+        points = self._read("curves.csv", ["run"], SCALE_AND_LOSS).rename(columns={"run": "curve"})
+        numbers = points[SCALE_AND_LOSS].to_numpy()
+        return points[(np.isfinite(numbers) & (numbers > 0)).all(axis=1)]
+
+    @cached_property
+    def _checks(self) -> pd.DataFrame:
+        rows = self._read("runs.csv", ["run", "variant", "role", "status"], SCALE_AND_LOSS + FORECAST)
+        return rows[rows.role == "check"]
+
+    def _read(self, name: str, labels: list[str], numbers: list[str]) -> pd.DataFrame:
+        rows = read_in_study(self.table, name).reindex(columns=labels + numbers)
+        return rows.assign(
+            **{each: pd.to_numeric(rows[each], errors="coerce").astype(float) for each in numbers}
+        )

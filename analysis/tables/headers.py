@@ -48,6 +48,7 @@ def plain_text(text: str) -> str:
     return normalize("NFKC", re.sub("(?<=10)(?=[\u00b9\u00b2\u00b3\u2070\u2074-\u2079])", "^", text))
 
 
+@lru_cache(maxsize=4096)
 def words_of(header: str) -> str:
     """ "throughput/totalTokens" becomes "throughput total tokens"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", normalize("NFKC", header))
@@ -111,6 +112,13 @@ def candidates_for(quantity: str, headers: Sequence[str]) -> list[str]:
     if exact:
         return exact + rivals
     return [header for header in held_out or found if "loss" in words_of(header)] or held_out or found
+
+
+def doubt_between(headers: Sequence[str], role: str) -> AnalysisError:
+    return AnalysisError(
+        f"Several columns could be {role}: {listing(map(repr, headers))}. "
+        f"Pick one with --column '{role}={headers[0]}'."
+    )
 
 
 def find_header(name: str, headers: Sequence[str]) -> str:

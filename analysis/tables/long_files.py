@@ -13,7 +13,8 @@ import pyarrow.parquet
 
 from analysis.errors import AnalysisError
 from analysis.summary import listing
-from analysis.tables.files import Recognise, Table, find_header_row, json_lines, opening, read_text
+from analysis.tables.files import Table, json_lines, opening, read_text, with_index_as_columns
+from analysis.tables.layout import Recognise, find_header_row
 
 type Columns = dict[str, pa.ChunkedArray | None]  # every header; None for those that were not wanted
 
@@ -46,7 +47,7 @@ def _by_header(headers: Iterable[str], found: pa.Table) -> Columns:
 
 
 def _from_frame(frame: pd.DataFrame, wanted: Recognise) -> Columns:
-    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
+    frame = with_index_as_columns(frame)
     _refuse_repeats(map(str, frame.columns), wanted)
 
     def convert(column: pd.Series) -> pa.ChunkedArray:

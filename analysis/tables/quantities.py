@@ -12,6 +12,7 @@ from analysis.tables.headers import (
     HELD_OUT,
     PATTERNS,
     candidates_for,
+    doubt_between,
     find_header,
     is_perplexity,
     quantity_of,
@@ -91,10 +92,7 @@ def choose_headers(
         if any(not cells[header].equals(cells[found[0]]) for header in found):
             if quantity not in decisive:
                 continue
-            raise AnalysisError(
-                f"Several columns could be {quantity}: {listing(map(repr, found))}. "
-                f"Pick one with --column '{quantity}={found[0]}'."
-            )
+            raise doubt_between(found, quantity)
         if found:
             headers[quantity] = found[0]
     derivable = SCALE if len(headers.keys() & SCALE) == 2 else ()

@@ -12,21 +12,21 @@ from analysis.tables.conditions import matching
 from analysis.tables.doubts import doubts
 from analysis.tables.files import Table, read_cells
 from analysis.tables.headers import find_header, quantity_of
-from analysis.tables.quantities import SCALE, choose_headers, parse_quantities, read_quantities
+from analysis.tables.quantities import SCALE, parse_quantities, read_quantities
 from analysis.tables.runs import Runs
 from analysis.tables.selection import (
-    JOINT,
     LABELS,
+    MID_RUN,
     column_like,
     incomparable,
     label_columns,
+    logged_mid_run,
     meaning_of,
     reasons_to_leave_out,
     separating_columns,
 )
 
 LOSS_AND_SCALE = ("params", "tokens", "loss")
-TARGET = (*SCALE, "unique_tokens")
 REHEARSAL = "This table is a rehearsal at toy size. Its numbers say nothing about the real study."
 
 
@@ -36,6 +36,7 @@ class Reading(TypedDict, total=False):
     columns: Mapping[str, str]  # {"loss": "eval/c4"}
     where: str | Sequence[str]  # ["variant=base", "params<1B"]
     include_checks: bool  # use the runs that were held out to check a forecast
+    include_curves: bool  # use every row of a run that has several, not only its last
     pool: bool  # fit several corpora or variants as one
 
 
@@ -48,6 +49,13 @@ def read_runs(table: Table | Runs, needs: Sequence[str] = LOSS_AND_SCALE, **read
     if missing := [quantity for quantity in needs if quantity not in table.frame]:
         raise AnalysisError(f"These runs were read without {listing(missing)}. Pass the table itself.")
     return table
+
+
+def read_curves(table: Table | Runs, **reading: Unpack[Reading]) -> Runs:
+    """A row for each logged point of each run."""
+    if not isinstance(table, Runs):
+        reading["include_curves"] = True
+    return read_runs(table, **reading)
 
 
 def read_groups(
@@ -91,8 +99,13 @@ def read_groups(
     }
     groups = {}
     for name, rows in _split(cells, several(by)).items():
-        notes = remarks + _notes(cells.loc[rows], values.loc[rows][reasons[rows] == ""], headers)
-        runs = _collect(cells.loc[rows], values.assign(**others).loc[rows], reasons[rows], headers, notes)
+        own_cells, own_values = cells.loc[rows], values.loc[rows]
+        if not reading.get("include_curves"):
+            reasons[rows] = reasons[rows].mask(
+                logged_mid_run(own_cells, own_values, reasons[rows] == ""), MID_RUN
+            )
+        notes = remarks + _notes(own_cells, own_values[reasons[rows] == ""], headers)
+        runs = _collect(own_cells, own_values.assign(**others), reasons[rows], headers, notes)
         for header in separating(rows):
             mixture = f"The column {header!r} holds {listing(map(repr, cells.loc[rows, header].unique()))}"
             one = f"{header}={cells.loc[rows[0], header]}"
@@ -108,34 +121,6 @@ def read_groups(
             runs.notes.append(f"{mixture}; they are pooled.")
         groups[name] = runs
     return groups
-
-
-def read_targets(table: Table, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
-    """The runs to forecast, in order, with NaN for each quantity that the table does not give."""
-    cells = read_cells(table)
-    picked = {name: header for name, header in (columns or {}).items() if name in SCALE and header in cells}
-    headers = choose_headers(cells, (), picked, decisive=TARGET)
-    headers = {quantity: header for quantity, header in headers.items() if quantity in TARGET}
-    if not headers:
-        raise AnalysisError("The table of runs to forecast needs rows with params and tokens, or flops.")
-    values = parse_quantities(cells, headers)
-    for quantity, header in headers.items():
-        for row in cells.index[(cells[header] != "") & ~(values[quantity] > 0)]:
-            raise AnalysisError(f"Cannot forecast {row}: {header} is {cells.loc[row, header]!r}.")
-    return values.reindex(columns=TARGET).reset_index(drop=True)
-
-
-def require_same_loss(runs: Runs, targets: Table) -> None:
-    """A law of one objective and tokenizer says nothing about the loss of another."""
-    asked = label_columns(read_cells(targets))
-    own = runs.frame.reindex(columns=asked.columns, fill_value="")
-    for label in incomparable(pd.concat([own, asked]), runs.headers.get("loss", "")):
-        known = {part for value in own[label] for part in value.split(JOINT)}
-        for value in asked[label][asked[label] != ""]:
-            if known != {""} and not known >= set(value.split(JOINT)):
-                raise AnalysisError(
-                    f"A law for the {label} {own[label][0]!r} cannot forecast runs of {value!r}."
-                )
 
 
 def refuse_unknown(options: Mapping[str, object], known: type) -> None:

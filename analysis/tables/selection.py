@@ -7,12 +7,14 @@ import pandas as pd
 
 from analysis.tables.headers import words_of
 from analysis.tables.numbers import parse_number
-from analysis.tables.runs import clusters
+from analysis.tables.runs import SAME_SIZE, clusters
 
 FINISHED = {"", "done", "finished", "complete", "completed", "success", "succeeded", "successful", "ok"}
 TOTALS = {"total", "totals", "sum", "average", "mean", "median"}
 YES, NO = {"true", "yes", "1", "1.0"}, {"false", "no", "0", "0.0"}
 RATE_CHECK = "a rate check"
+MID_RUN = "logged before the end of its run; --include-curves keeps it"
+NEAR_END = 0.95  # of a run's tokens; the last evaluation may come a little before the last step
 
 _WHICH = "( (name|id|type|kind|version|source|path|dir|file))*"
 LABELS = {
@@ -73,6 +75,18 @@ def reasons_to_leave_out(
         usable = values[quantity] >= 0 if quantity == "accuracy" else values[quantity] > 0
         leave_out(~usable, f"{header} is " + cells[header].map(lambda cell: repr(cell) if cell else "empty"))
     return reasons
+
+
+def logged_mid_run(cells: pd.DataFrame, values: pd.DataFrame, usable: pd.Series) -> pd.Series:
+    """The points of training curves. Their losses, from before the rate has decayed, would bend a law."""
+    names, progress = column_like(cells, LABELS["curve"]), values.get("tokens", values.get("flops"))
+    if progress is None:
+        return pd.Series(False, cells.index)
+    sizes = values.get("params", pd.Series(1.0, cells.index)).groupby(names)
+    # A name that spans several sizes is a sweep's, not a run's.
+    is_run = (names != "") & (sizes.transform("max") <= (1 + SAME_SIZE) * sizes.transform("min"))
+    last_usable, last = (seen.groupby(names).transform("max") for seen in (progress.where(usable), progress))
+    return usable & is_run & ((progress < last_usable) | (progress < NEAR_END * last))
 
 
 def label_columns(cells: pd.DataFrame) -> pd.DataFrame:

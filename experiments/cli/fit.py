@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 import click
@@ -38,6 +39,8 @@ def fit(
         raise click.UsageError("--save writes one fit. Pick its group with --where.")
     if save and not save.endswith(".json"):
         raise click.UsageError("--save writes JSON, so its file's name must end in .json.")
+    if save and Path(save).resolve() == Path(options["table"]).resolve():
+        raise click.UsageError("--save would overwrite the table. Give it another name.")
 
     def answer(runs: Any) -> analysis.Fit:
         fitted = analysis.fit(

@@ -16,12 +16,14 @@ from experiments.cli.table_options import answer_each_group, table_options
 def optimal(flops: str | None, curves: str | None, **options: Any) -> None:
     """The best size and tokens for a budget, by each of Chinchilla's three approaches."""
     import analysis
-    from analysis.tables.folder import study_curves
+    from analysis.tables.folder import Folder
 
     if curves and options["by"]:
         raise click.UsageError("--curves holds one recipe. Pick its runs with --where.")
 
+    folder = Folder(options["table"])
+
     def answer(runs: Any) -> Any:
-        return analysis.approaches(runs, flops=flops, curves=curves or study_curves(options["table"], runs))
+        return analysis.approaches(runs, flops=flops, curves=curves or folder.curves(runs))
 
     answer_each_group(answer, **options)

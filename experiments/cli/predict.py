@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 import click
@@ -17,12 +16,17 @@ from experiments.cli.table_options import answer_each_group, table_options
 @click.option("--unique-tokens", multiple=True, metavar="COUNT", help="Data beyond this is repeated.")
 @click.option("--at", type=click.Path(), metavar="TABLE", help="A table of runs to forecast.")
 @json_option
-def predict(**options: Any) -> None:
+def predict(at: str | None, **options: Any) -> None:
     """Forecast larger runs from TABLE, with a 90% interval and a backtest."""
     import analysis
-    from analysis.tables import read_targets
+    from analysis.tables.targets import read_targets, require_same_loss
 
-    asked = {name: options.pop(name) for name in ("params", "tokens", "flops", "unique_tokens", "at")}
-    if asked["at"]:
-        asked["at"] = read_targets(asked["at"], options["columns"])
-    answer_each_group(partial(analysis.predict, **asked), **options)
+    asked = {name: options.pop(name) for name in ("params", "tokens", "flops", "unique_tokens")}
+    targets = read_targets(at, options["columns"]) if at else None
+
+    def answer(runs: Any) -> analysis.Forecast:
+        if at:
+            require_same_loss(runs, at)
+        return analysis.predict(runs, at=targets, **asked)
+
+    answer_each_group(answer, **options)

@@ -59,13 +59,16 @@ def table_options[Command: Callable[..., Any]](command: Command) -> Command:
     checks = click.option(
         "--include-checks", is_flag=True, help="Also use the runs held out to check a forecast."
     )
+    curves = click.option(
+        "--include-curves", is_flag=True, help="Use every row of a run that has several, not only its last."
+    )
     reading = reading_options(
         roles="params, tokens, flops, loss",
         conditions="variant=base, 'params<1B'",
         group="recipe",
         pooled="corpora",
     )
-    return click.argument("table", type=click.Path())(reading(checks(command)))
+    return click.argument("table", type=click.Path())(reading(checks(curves(command))))
 
 
 def answer_each_group(

@@ -67,7 +67,7 @@ def test_advice_and_report(study):
     folder = study()
     assert len(as_json("optimal", folder, "--flops", "1e22")["approaches"]) == 5
     assert as_json("cheapest", folder, "--loss", 2.3, "--served-tokens", "1T")["loss"] == approx(2.3)
-    assert as_json("report", folder) == {"report": str(folder / "report.html")}
+    assert as_json("report", folder, "--where", "run=run-0") == {"report": str(folder / "report.html")}
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,23 @@ def test_what_an_import_loads(code, unwanted):
 
 def test_with_json_a_forecasts_warnings_reach_the_terminal(inputs):
     assert "untested" in scaling("predict", inputs / "clean.csv", "--flops", "1e25", "--json").stderr
+
+
+def test_a_forecast_for_another_objective_is_refused(ladder, tmp_path):
+    ladder().assign(objective="causal").to_csv(tmp_path / "runs.csv")
+    (tmp_path / "planned.csv").write_text("params,tokens,objective\n7B,140B,masked\n")
+    assert (
+        "cannot forecast runs of 'masked'"
+        in scaling("predict", tmp_path, "--at", tmp_path / "planned.csv").stderr
+    )
+
+
+def test_a_fit_is_never_saved_over_its_table(ladder, tmp_path):
+    ladder().to_json(table := tmp_path / "runs.json")
+    assert "overwrite the table" in scaling("fit", table, "--save", table).stderr
+
+
+def test_whole_curves_are_fitted_only_if_asked(ladder, tmp_path):
+    ladder().assign(run=lambda runs: runs.params).to_csv(tmp_path / "runs.csv")
+    assert "--include-curves" in scaling("fit", tmp_path).stderr
+    assert as_json("fit", tmp_path, "--include-curves", "--resamples", 0)["rows"] == 25

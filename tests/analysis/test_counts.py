@@ -1,3 +1,6 @@
+import random
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -41,3 +44,20 @@ def test_formatting(count, text):
 def test_formatted_counts_read_back_to_three_digits():
     for count in 10 ** np.random.default_rng(0).uniform(0, 27, 500):
         assert parse_count(format_count(count)) == pytest.approx(count, rel=5e-3)
+
+
+def test_any_spelling_is_exact_and_any_slip_is_a_count_or_a_message():
+    draw = random.Random(0)
+    for _ in range(2000):
+        digits, (suffix, power) = (
+            draw.randrange(1, 10**6),
+            draw.choice([("", 0), ("k", 3), ("M", 6), (" bn", 9)]),
+        )
+        number = draw.choice(
+            [f"{digits}", f"{digits:,}", f"{digits:_}", f"{digits / 1000}e3", f"{digits:.5E}"]
+        )
+        text = number + suffix
+        assert parse_count(text) == digits * 10**power
+        at = draw.randrange(len(text))
+        with suppress(AnalysisError):
+            assert 0 <= parse_count(text[:at] + draw.choice(".,_-+e9 x") + text[at:]) < np.inf

@@ -62,13 +62,16 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", LAWS)
-def test_every_law_recovers_its_coefficients_free_or_pinned(ladder, name):
+@pytest.mark.parametrize(
+    "pins", [slice(1), pytest.param(slice(1, None), marks=pytest.mark.slow)], ids=["one", "rest"]
+)
+def test_every_law_recovers_its_coefficients_free_or_pinned(ladder, name, pins):
     (formula, true), law = EXAMPLES[name], LAWS[name]
     table = pd.concat([ladder().eval(f"unique_tokens = tokens / {epochs}") for epochs in (1, 6, 40)])
     table = table.eval("flops = 6 * params * tokens")
     table[law.output] = formula(*(table[quantity] for quantity in law.inputs), **true)
     assert fit(table, name, resamples=0).coefficients == approx(true, rel=1e-4)
-    for pinned in true:
+    for pinned in list(true)[pins]:
         assert fit(table, name, pin={pinned: true[pinned]}, resamples=0).coefficients == approx(
             true, rel=1e-4
         )
@@ -117,16 +120,17 @@ def test_a_lone_large_run_that_steers_the_fit_is_named(ladder, true_loss):
     assert fit(table, objective="log-squares").diagnostics.influential == ["row 25"]
 
 
-def test_intervals_hold_when_each_size_has_an_error_of_its_own(ladder):
-    hits = {None: [], "rows": []}
+@pytest.mark.parametrize(
+    ("unit", "holds"), [(None, True), pytest.param("rows", False, marks=pytest.mark.slow)]
+)
+def test_intervals_hold_when_each_size_has_an_error_of_its_own(ladder, unit, holds):
+    hits = []
     for seed in range(30):
         table = ladder(sizes=2e7 * 2.0 ** np.arange(7), noise=0.001, seed=seed)
         table["loss"] *= np.random.default_rng(100 + seed).normal(1, 0.004, 7).repeat(5)
-        for unit, found in hits.items():
-            low, high = fit(table, resamples=200, resample_by=unit).intervals["alpha"]
-            found.append(low <= TRUE["alpha"] <= high)
-    assert np.mean(hits[None]) >= 0.9
-    assert np.mean(hits["rows"]) < np.mean(hits[None])
+        low, high = fit(table, resamples=200, resample_by=unit).intervals["alpha"]
+        hits.append(low <= TRUE["alpha"] <= high)
+    assert (np.mean(hits) >= 0.9) == holds
 
 
 def test_a_study_resamples_its_trunks(study):

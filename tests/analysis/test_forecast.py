@@ -11,6 +11,10 @@ from benchmarks.forecast_sweeps import public_cases, score, synthetic_cases
 SEVEN_B = {"params": "7B", "tokens": "140B"}
 
 
+def seeds(quick, of):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(of)]
+
+
 def test_public_sweeps(reference):
     scores = score(public_cases(reference)).mean(numeric_only=True)
     assert scores.error <= 0.02
@@ -18,8 +22,9 @@ def test_public_sweeps(reference):
     assert scores.half_width <= 0.06
 
 
-def test_ladders_whose_law_is_none_of_ours():
-    scores = score(synthetic_cases(seeds=[7])).mean(numeric_only=True)
+@pytest.mark.parametrize("step", [2, pytest.param(1, marks=pytest.mark.slow)], ids=["noisier half", "all"])
+def test_ladders_whose_law_is_none_of_ours(step):
+    scores = score(list(synthetic_cases(seeds=[7]))[::-step]).mean(numeric_only=True)
     assert scores.error <= 0.025
     assert scores.coverage >= 0.8
     assert scores.half_width <= 0.06
@@ -34,7 +39,7 @@ def test_exact_data_overrules_the_priors(inputs, ladder):
     assert predict(ladder(unusual), **SEVEN_B).predictions.loss[0] == approx(unusual(7e9, 140e9), rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(1, of=3))
 def test_order_duplicates_and_units_move_nothing(ladder, seed):
     table = ladder(noise=0.005, seed=seed)
     plain = predict(table, **SEVEN_B).predictions[["loss", "low", "high"]]
@@ -94,7 +99,7 @@ def test_a_mistyped_loss_is_left_out_and_named(ladder, factor):
     assert found["predictions"] == predict(table.drop(24), **SEVEN_B).to_dict()["predictions"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(3, of=12))
 def test_a_noisy_toy_table_gets_a_forecast(ladder, seed):
     def barely_learning(params, tokens):
         return 4 + 3 / params**0.2 + 9 / tokens**0.25
@@ -184,3 +189,16 @@ def test_a_run_that_moves_the_forecast_is_named(ladder, grid, row, factor):
     spoilt, without = predict(table, **SEVEN_B), predict(table.drop(row), **SEVEN_B)
     change = without.predictions.loss[0] / spoilt.predictions.loss[0] - 1
     assert f"without row {row}, it changes by {change:+.1%}" in spoilt.notes[0]
+
+
+def test_the_interval_of_a_best_split_holds_the_closed_form(ladder):
+    best = (0.34 * 420 / (0.31 * 900)) ** (1 / 0.65) * (1e22 / 6) ** (0.31 / 0.65)
+    asked = pd.DataFrame({"params": [7e9, None], "flops": 1e22})
+    quiet, noisy = (predict(ladder(noise=noise), at=asked) for noise in (0.001, 0.01))
+    for given, split in (each.predictions.itertuples() for each in (quiet, noisy)):
+        assert np.isnan(given.params_low) and split.params_low < best < split.params_high < 10 * best
+        assert 6 * split.params_low * split.tokens_high == approx(1e22)
+    assert (
+        quiet.predictions.eval("params_high / params")[1] < noisy.predictions.eval("params_high / params")[1]
+    )
+    assert str(noisy).count("The best split of 1e22 FLOPs has") == 1

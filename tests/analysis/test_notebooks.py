@@ -9,10 +9,22 @@ import analysis
 FOLDER = Path(analysis.__file__).parent / "notebooks"
 
 
+@pytest.fixture(scope="module")
+def executed():
+    """All in one kernel, since starting it and importing take longer than a notebook. They share no names."""
+    notebooks = {path: nbformat.read(path, 4).cells for path in sorted(FOLDER.glob("*.ipynb"))}
+    joined = nbformat.v4.new_notebook()
+    joined.cells = [
+        cell for own in notebooks.values() for cell in [nbformat.v4.new_code_cell("%reset -f"), *own]
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MPLBACKEND", raising=False)
+        NotebookClient(joined, resources={"metadata": {"path": FOLDER}}).execute()
+    return notebooks
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_tables_and_figures(path, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = NotebookClient(nbformat.read(path, 4), resources={"metadata": {"path": FOLDER}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def test_a_notebook_runs_and_shows_tables_and_figures(executed, path):
+    outputs = [output for cell in executed[path] for output in cell.get("outputs", [])]
     assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
     assert not [output for output in outputs if output.get("name") == "stderr"]

@@ -122,3 +122,9 @@ def test_doubts_about_the_answer_stand_beside_it(ladder, tmp_path):
     table = pd.concat([table.assign(trick="on"), table.assign(trick="off", loss=table.loss * 1.001)])
     answer = text_of(table, tmp_path, flops=1e23).split("Compute-optimal size")[0]
     assert "differ in 'trick'" in answer and "disagree on the best size" in answer
+
+
+def test_very_many_variants_get_their_numbers_without_figures(study, tmp_path, monkeypatch):
+    monkeypatch.setattr("analysis.report.recipes.MOST_DRAWN", 1)
+    text = text_of(study(lambda runs: runs.groupby("variant").head(3), variants=("a", "b")), tmp_path)
+    assert text.count("pick it with --where") == 2 and "Training curves" not in text

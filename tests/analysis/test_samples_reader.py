@@ -121,3 +121,8 @@ def test_columns_can_be_named(read):
 def test_a_bad_table_is_refused_with_its_cause(read, text, message):
     with pytest.raises(AnalysisError, match=message):
         read(text)
+
+
+def test_an_accent_is_the_same_however_it_was_saved(read):
+    rows = "model,problem_id,correct,answer\n\u00e9,a,1,\u00e9\ne\u0301,a,1,e\u0301\n"
+    assert [len(samples.answer_starts) for samples in read(rows).values()] == [1]

@@ -1,4 +1,6 @@
+import csv
 import json
+import random
 
 import numpy as np
 import pandas as pd
@@ -163,6 +165,7 @@ def test_an_option_settles_the_doubt(inputs, assert_clean):
         ("a.jsonl", '{"params": 1}\n{"params":\n', "line 2"),
         ("a.csv", "params,tokens,log10(loss)\n1e6,2e7,0.5\n", "logarithms"),
         ("a.csv", "params,tokens,unique_tokens,loss\n1e9,2e10,10,3\n", "epochs.*other units"),
+        pytest.param("a.json", "[" * 100_000, "nested", id="deep"),
         ("a.json", "3", "not a list of runs"),
         ("a.xlsx", "not a workbook", "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
@@ -330,3 +333,48 @@ def test_recipes_that_no_column_marks_are_pointed_out(ladder):
 def test_labels_of_runs_and_sizes_survive_duplicates_and_rounding(clean, assert_clean):
     assert_clean(read_runs(pd.concat([clean.assign(model=clean.index.map("m{}".format))] * 2)))
     assert len(read_runs(clean.assign(model=clean.params.map(str), params=clean.params + clean.index))) == 25
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_mixture_of_habits_gives_the_same_runs(tmp_path, clean, assert_clean, seed):
+    draw = random.Random(seed)
+    marks = draw.choice([{}, str.maketrans(",.", ".,")])
+    spell = [str, "{:,}".format, "{:.6E}".format, lambda count: f"{count / 1e6:g}M"]
+    columns = [
+        [draw.choice(["N", "# Params", "Model Size"]), *map(draw.choice(spell), clean.params)],
+        [draw.choice(["D", "tokens_seen", "TOKENS"]), *map(draw.choice(spell), clean.tokens)],
+        [draw.choice(["loss", "Val Loss", "eval/loss"]), *map(str, clean.loss)],
+        ["Notes", *draw.choices(["", "caf\u00e9", 'a "b"; c,\nd'], k=len(clean))],
+    ]
+    draw.shuffle(columns)
+    with open(tmp_path / "a.csv", "w", newline="", encoding=draw.choice(["utf-8", "utf-8-sig"])) as file:
+        writer = csv.writer(file, delimiter=draw.choice(",;\t|"), lineterminator=draw.choice(["\n", "\r\n"]))
+        writer.writerows(draw.choice([[], [["March sweep"], []]]))
+        for row in zip(*columns, strict=True):
+            writer.writerows([[cell.translate(marks) for cell in row]] + [[]] * (draw.random() < 0.1))
+    assert_clean(read_runs(tmp_path / "a.csv"))
+
+
+def test_a_table_too_large_is_refused_unread(tmp_path):
+    with open(tmp_path / "a.csv", "wb") as file:
+        file.truncate(200_000_001)
+    with pytest.raises(AnalysisError, match="may have 200,000,000"):
+        read_runs(tmp_path / "a.csv")
+
+
+def test_of_a_training_curve_only_the_end_counts(clean, assert_clean):
+    runs = clean.assign(run=clean.index)
+    curves = pd.concat(
+        [runs.assign(tokens=runs.tokens * part, loss=runs.loss / part) for part in (1, 0.2, 0.6)]
+    )
+    assert_clean(read_runs(curves))
+    assert len(read_runs(curves, include_curves=True)) == 75
+    assert_clean(read_runs(pd.concat([curves, runs.assign(tokens=runs.tokens * 1.01, loss=np.nan)])))
+    assert not len(read_runs(curves.assign(loss=np.r_[[np.nan] * 25, curves.loss[25:]])))
+
+
+def test_a_name_that_a_sweep_or_two_variants_share_is_no_curve(clean, assert_clean):
+    assert_clean(read_runs(clean.assign(name="march")))
+    runs = clean.assign(run=clean.index)
+    both = pd.concat([runs.assign(variant="a"), runs.assign(variant="b", tokens=2 * runs.tokens)])
+    assert [len(each) for each in read_groups(both).values()] == [25, 25]

@@ -115,6 +115,7 @@ def test_one_size_displaces_the_list(read):
         ("model: {context: 0}", "model.context.*greater than 0"),
         ("model: {vocab_size: 512}", "set tokenizer.vocab_size"),
         ("model: &a {x: *a}", "nested 8 deep"),
+        ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), "aliases"),
         ("tuned_for: 2024-13-45", "not YAML"),
         ("corpus.max_bytes: 40B", "max_bytes.*1000"),
         ("tuned_for: .nan", "tuned_for"),

@@ -27,3 +27,12 @@ def test_epochs_seeds_and_neighbours_are_unrelated():
     first, second = shuffled(np.arange(20_000), 10_000, seed=0).reshape(2, -1)
     for other in (second, shuffled(np.arange(10_000), 10_000, seed=1), np.arange(10_000), np.roll(first, 1)):
         assert abs(stats.spearmanr(first, other).statistic) < 0.04
+
+
+def test_any_stretch_of_any_stream_is_part_of_a_permutation():
+    rng = np.random.default_rng(0)
+    for length, epoch, seed in rng.integers([1, 0, 0], [10_000, 10**9, 2**32], (20, 3)).tolist():
+        positions = epoch * length + np.arange(length)
+        order, some = shuffled(positions, length, seed), rng.integers(length, size=9)
+        assert sorted(order) == list(range(length))
+        np.testing.assert_array_equal(shuffled(positions[some], length, seed), order[some])
