@@ -51,7 +51,10 @@ class Engine:
             )
             mesh = mesh_of((machine.devices // tensor, 1, tensor))
         self.mesh, self.row_ways = mesh, mesh.size // mesh.shape["tensor"]
-        self._spare_bytes = CACHE_SHARE * (machine.memory_bytes * mesh.shape["tensor"] - weight_bytes)
+        taken = (mesh.local_devices[0].memory_stats() or {}).get("bytes_in_use", 0)  # by a run that samples
+        self._spare_bytes = CACHE_SHARE * (
+            (machine.memory_bytes - taken) * mesh.shape["tensor"] - weight_bytes
+        )
         self.light = counts.params <= LIGHT_PARAMS
         """Whether padding costs less than compiling another shape. If so, batches have few shapes."""
         self.heavy = self._on_cpu and not self.light

@@ -135,7 +135,7 @@ class RunBackstage:
 
     def as_model(self, state: TrainState) -> LanguageModel:
         def read() -> Arrays:
-            weights = self.trainer.steps.release(jax.block_until_ready(state))
+            weights = self.trainer.release(jax.block_until_ready(state))
             alone = jax.process_count() == 1
             return (
                 jax.device_get(weights) if alone else multihost_utils.process_allgather(weights, tiled=True)

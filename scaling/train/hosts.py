@@ -12,6 +12,7 @@ from scaling.errors import UserError
 
 SILENT_SECONDS = 60  # a host that is not heard from for so long has died, and the others then exit
 PATIENCE_MS = 7 * 24 * 3600 * 1000  # the leader may be tokenizing
+KEPT_CHARACTERS = 4096  # a longer answer is deleted once every host has read it
 ADDRESS, COUNT, NUMBER = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
 
 _decisions = itertools.count()
@@ -54,15 +55,19 @@ def from_leader[T](decide: Callable[[], T]) -> T:
         return decide()
     key, client = f"scaling/decision/{next(_decisions)}", global_state.client
     assert client is not None
-    if not is_leader():
-        answer, problem = json.loads(client.blocking_key_value_get(key, PATIENCE_MS))
+    if is_leader():
+        try:
+            message = json.dumps([answer := decide(), None])
+        except BaseException as error:
+            client.key_value_set(key, json.dumps([None, str(error) or type(error).__name__]))
+            raise
+        client.key_value_set(key, message)
+    else:
+        answer, problem = json.loads(message := client.blocking_key_value_get(key, PATIENCE_MS))
         if problem is not None:
             raise UserError(f"The first host stopped: {problem}")
-        return answer
-    try:
-        answer = decide()
-    except BaseException as error:
-        client.key_value_set(key, json.dumps([None, str(error) or type(error).__name__]))
-        raise
-    client.key_value_set(key, json.dumps([answer, None]))
+    if len(message) > KEPT_CHARACTERS:  # such as a round of samples, of which there may be no end
+        client.wait_at_barrier(key, PATIENCE_MS)
+        if is_leader():
+            client.key_value_delete(key)
     return answer

@@ -93,7 +93,7 @@ class Loop:
             watcher.ended(result)
 
         if result.status == "done" and run.recipe.trains:
-            self.saver.save(folder.weights, self.trainer.steps.release(state), then=conclude)
+            self.saver.save(folder.weights, self.trainer.release(state), then=conclude)
         else:
             self.saver.wait()
             from_leader(conclude)

@@ -19,7 +19,7 @@ from scaling.train.layout import DoesNotFit, Execution, Machine, fitting_layouts
 from scaling.train.mesh import make_mesh, shardings
 from scaling.train.run import Recipe
 from scaling.train.state import TrainState
-from scaling.train.step import Steps
+from scaling.train.step import Steps, Weights
 
 
 class Wish(IntEnum):
@@ -95,6 +95,9 @@ class Trainer:
         self._step = (
             self.trace_step().lower().compile(self._options) if self.recipe.trains else self._evaluate
         )
+        self.release: Callable[[TrainState], Weights] = self.steps.release
+        if self.recipe.lora:  # merging takes products
+            self.release = jax.jit(self.release).lower(self.abstract_state).compile(self._options)
         own_devices = len(self.mesh.local_devices)
         self._wishes = [_joined(np.full(own_devices, wish, np.int32), self._by_devices) for wish in Wish]
         return self
