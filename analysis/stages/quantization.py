@@ -1,7 +1,141 @@
-import pandas as pd
+"""What rounding a model's weights costs in loss, and which size and bits are best for a memory budget."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from analysis.counts import format_count
+from analysis.plots.quantization import plot_degradation, plot_memory
 from analysis.stages.finding import Finding, Questions
+from analysis.stages.quantization_law import Exponents, fit_exponents
+from analysis.summary import Block, records
+
+UNQUANTIZED = 16
+SAME_DATA = ["corpus", "tokenizer", "objective", "precision", "context"]
+SCHEME = ["group", "packed_embeddings"]
+MODEL = ["family", "params", "parent_tokens"]
+COLUMNS = ["run", "trunk", "stage", "parent", "parent_variant", "parent_tokens", "parent_context", "params"]
+COLUMNS += ["loss", "bits", "packed_bytes", *SAME_DATA, *SCHEME]
+
+
+@dataclass(frozen=True, repr=False)
+class Quantization(Finding):
+    title: str
+    models: pd.DataFrame  # one row for each parent and way to pack it, with seeds averaged
+    exponents: list[Exponents]
+    budgets: tuple[float, ...]
+
+    @property
+    def frontier(self) -> pd.DataFrame:
+        """By rising bytes, the models that no smaller file beats."""
+        rising = self.models.sort_values(["bytes", "loss"])
+        return rising[rising.loss < rising.loss.cummin().shift(fill_value=float("inf"))]
+
+    def best_within(self, budget: float) -> dict[str, Any] | None:
+        fitting = records(self.frontier[self.frontier.bytes <= budget])
+        return fitting[-1] if fitting else None
+
+    def summary(self) -> list[Block]:
+        return [
+            "Each loss is of weights read back from a packed file, and multiplied in floating point: the "
+            "arithmetic is simulated. Bytes are that file's, with scales, offsets and header. Beside a loss "
+            "is its rise over that of the same parent at 16 bits, or else unquantized, on the same data.",
+            self._losses(),
+            *(law.sentence() for law in self.exponents),
+            "No smaller file has a lower loss than one of these:",
+            self._shown(self.frontier),
+            *map(self._advice, self.budgets),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "models": records(self.models),
+            "exponents": [law.to_dict() for law in self.exponents],
+            "frontier": records(self.frontier),
+            "memory": [{"budget": budget, "best": self.best_within(budget)} for budget in self.budgets],
+        }
+
+    def figures(self) -> dict[str, Callable[[Axes], Axes]]:
+        rises = self.models[self.models.parent_tokens > 0].dropna(subset="degradation")
+        rises = rises[rises.groupby("bits").degradation.transform("min") > 0]  # the rest is noise about zero
+        figures = {
+            "Loss against the packed file's size": lambda ax: plot_memory(self.models, self.frontier, ax)
+        }
+        if rises.parent_tokens.nunique() > 1:
+            figures["What rounding adds to the loss"] = lambda ax: plot_degradation(rises, ax)
+        return figures
+
+    def _losses(self) -> pd.DataFrame:
+        rises = self.models.degradation.map(" ({:+.4f})".format, na_action="ignore").fillna("")
+        cells = self.models.assign(cell=self.models.loss.map("{:.4f}".format) + rises.astype(str))
+        wide = cells.pivot(index=[*MODEL, "scheme"], columns="bits", values="cell").iloc[:, ::-1].fillna("")
+        wide = wide.rename(columns="{:g} bits".format).rename_axis(columns=None).reset_index()
+        return self._labelled(wide)
+
+    def _shown(self, models: pd.DataFrame) -> pd.DataFrame:
+        texts = {"bytes": "{:,.0f}".format, "bits": "{:g}".format, "loss": "{:.4f}".format}
+        shown = models[["bytes", *MODEL, "scheme", "bits", "loss"]]
+        return self._labelled(shown.assign(**{name: shown[name].map(text) for name, text in texts.items()}))
+
+    def _labelled(self, table: pd.DataFrame) -> pd.DataFrame:
+        table = table.assign(
+            params=table.params.map(format_count), parent_tokens=table.parent_tokens.map(_count)
+        )
+        alike = [name for name in ("family", "scheme") if self.models[name].nunique() == 1]
+        return table.drop(columns=alike).rename(columns={"family": "parent", "parent_tokens": "trained on"})
+
+    def _advice(self, budget: float) -> str:
+        within = f"Within {budget:,.0f} bytes"
+        if not (best := self.best_within(budget)):
+            return f"{within}, no model fits: the smallest takes {self.models.bytes.min():,.0f}."
+        tokens = f", trained on {format_count(best['parent_tokens'])} tokens" if best["parent_tokens"] else ""
+        beyond = " Every model fits, so the rows cannot say what a larger one would give."
+        scheme = f" ({best['scheme']})" if best["bits"] < UNQUANTIZED else ""
+        return (
+            f"{within}, the best is {best['family']} with {format_count(best['params'])} parameters{tokens}, "
+            f"at {best['bits']:g} bits{scheme}: {best['bytes']:,.0f} bytes, and a loss of "
+            f"{best['loss']:.4f}.{beyond if budget > self.models.bytes.max() else ''}"
+        )
 
 
 def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
-    return []
+    rows = rows.reindex(columns=COLUMNS).drop_duplicates("run")
+    by_data = [
+        own for _, own in rows.dropna(subset=["packed_bytes", "loss"]).groupby(SAME_DATA, dropna=False)
+    ]
+    findings = []
+    for number, own in enumerate(by_data, start=1):
+        title = f"Quantization, on the data {number} of {len(by_data)} ({', '.join(own.stage.unique())})"
+        own, title = _compared(own, rows.set_index("run")), title if len(by_data) > 1 else "Quantization"
+        cells = own.groupby([*MODEL, "scheme", "bits"], dropna=False)
+        models = cells.agg(bytes=("packed_bytes", "max"), loss=("loss", "mean"), degradation=("rise", "mean"))
+        findings.append(Quantization(title, models.reset_index(), [*_exponents(own)], questions.memory))
+    return findings
+
+
+def _compared(own: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:
+    """`own` rows are of one kind of data, and gain the rise of their loss where there is one to compare."""
+    parents = every.reindex(own.parent).set_axis(own.index).assign(context=own.parent_context)
+    baseline = own.parent.map(own[own.bits == UNQUANTIZED].groupby("parent").loss.mean())
+    baseline = baseline.fillna(parents.loss.where(parents[SAME_DATA].eq(own[SAME_DATA]).all(axis=1)))
+    rest = own.packed_embeddings.astype(str).str.lower().map({"false": ", 16-bit embeddings"}).fillna("")
+    return own.assign(
+        rise=(own.loss - baseline).where(own.bits < UNQUANTIZED),
+        family=own.parent_variant.astype(object).fillna(own.parent),
+        scheme=own.group.map("groups of {:g}".format) + rest.astype(str),
+        trunk=parents.trunk.astype(object).fillna(""),
+    )
+
+
+def _exponents(own: pd.DataFrame) -> Iterator[Exponents]:
+    rounded = own[own.bits < UNQUANTIZED].sort_values("bits", ascending=False)
+    kinds = [name for name in ("family", "scheme") if rounded[name].nunique() > 1]
+    for (*kind, bits), rows in rounded.groupby([*kinds, "bits"], sort=False):
+        yield fit_exponents(rows, ", ".join([f"{bits:g} bits", *map(str, kind)]))
+
+
+def _count(value: float) -> str:
+    return "unknown" if pd.isna(value) else format_count(value)
