@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from scaling.accounting.flops import TRAINING_PASSES, head_flops
 from scaling.model.config import ModelConfig
-from scaling.model.lora import Lora
-
-_sizes = cache(Lora.sizes)  # it traces a network
+from scaling.model.kernels import Kernels
+from scaling.model.lora import Lora, block_layers
+from scaling.model.network import blank_network
 
 
 class Reach(NamedTuple):
@@ -18,14 +18,49 @@ class Reach(NamedTuple):
     source: int = 0  # of an encoder-decoder
 
 
+class Matrix(NamedTuple):
+    """A linear layer of one block."""
+
+    path: tuple
+    inputs: int
+    outputs: int
+    rank: int  # 0 if it has no adapter
+
+    @property
+    def adapter(self) -> int:
+        return self.rank * (self.inputs + self.outputs)
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether it multiplies an encoder's tokens, and not the decoder's."""
+        return self.path[0] == "encoder" or self.path[-2:] in (("crossing", "key"), ("crossing", "value"))
+
+    def change(self, depth: int) -> int:
+        """In multiplications for each token, through all layers. A frozen matrix needs no gradient."""
+        each = TRAINING_PASSES * self.adapter - self.inputs * self.outputs
+        # Nor does what the first attention reads, since nothing before that trains.
+        comes_first = self.path[-2] == "attention" and self.path[-1] != "output"
+        return depth * each - comes_first * self.inputs * (self.outputs + self.rank)
+
+
 def adapter_params(lora: Lora, model: ModelConfig) -> int:
-    return sum(adapter for *_, adapter in _sizes(lora, model))
+    return model.stored_layers * sum(matrix.adapter for matrix in _matrices(lora, model))
 
 
 def adapter_flops(lora: Lora, model: ModelConfig, reach: Reach) -> int:
-    """To add to the FLOPs of training every weight. A frozen matrix needs no gradient of its own."""
-    change = sum(
-        2 * (reach.source if reads_source else reach.tokens) * (TRAINING_PASSES * adapter - frozen)
-        for reads_source, frozen, adapter in _sizes(lora, model)
+    """To add to the FLOPs of training every weight."""
+    blocks = sum(
+        2 * (reach.source if matrix.reads_source else reach.tokens) * matrix.change(model.depth)
+        for matrix in _matrices(lora, model)
     )
-    return change * model.depth // model.stored_layers - head_flops(model, reach.head)
+    return blocks - head_flops(model, reach.head)
+
+
+@cache  # it traces a network
+def _matrices(lora: Lora, model: ModelConfig) -> list[Matrix]:
+    network = blank_network(model, Kernels())
+    targeted = lora.targeted(network)
+    return [
+        Matrix(path, layer.in_features, layer.out_features, lora.rank * (path in targeted))
+        for path, layer in block_layers(network).items()
+    ]

@@ -13,6 +13,7 @@ FAST_LINKED_DEVICES = 8  # a node; weights are sharded further only if memory de
 EFFICIENT_TOKENS = 4096  # below this many at once, recomputing costs less than a smaller microbatch
 LOSS_CHUNKS, SMALL_VOCABULARY = 8, 1024  # whose logits take no more memory than one layer does
 CPU_ACTIVATION_BYTES = 24e6  # glibc maps a buffer over 32 MB afresh at every step, which halves the speed
+CPU_TOKENS = 512  # enough for a product to be worth reading its weights
 STEP_SHARE = 0.9  # of the memory; the rest is for fragmentation, and for compiling the next size
 
 
@@ -63,7 +64,12 @@ def fitting_layouts(recipe: Recipe, execution: Execution, machine: Machine) -> l
     ]
     if machine.platform == "cpu" and not execution.microbatch:
         small = [one for one in layouts if memory.activation_bytes(one) <= CPU_ACTIVATION_BYTES]
-        layouts = small if any(not one.remat for one in small) else layouts
+        if any(not one.remat for one in small):
+            layouts = small
+        elif recipe.lora:  # few tokens at once then share the fresh buffer, and pass the head in one piece
+            chunks = min(chunks, next(n for n in _divisors(model.context) if n * CPU_TOKENS >= model.context))
+            few = (one for one in layouts if one.microbatch <= max(1, CPU_TOKENS // model.context))
+            layouts = [one._replace(loss_chunks=chunks) for one in few]
     # Sharding further comes before recomputing. The sort is stable, so each group keeps its order.
     layouts.sort(key=lambda layout: layout.remat)
     if fitting := [layout for layout in layouts if memory.step_bytes(layout) <= limit]:
