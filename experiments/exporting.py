@@ -2,52 +2,95 @@
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import jax
-import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from scaling.data.chat import TEMPLATE_FILE
 from scaling.data.huggingface_codec import OPENS_WITH_BOS
 from scaling.data.huggingface_tokenizer import exported
 from scaling.data.store import TOKENIZER
 from scaling.errors import UserError
 from scaling.files import in_bucket
-from scaling.model.huggingface import huggingface_config, huggingface_weights
+from scaling.model.config import ModelConfig
+from scaling.model.huggingface import huggingface_config, huggingface_weights, stored_tensors
+from scaling.model.huggingface_config import family_of
+from scaling.model.huggingface_family import Json
+from scaling.model.huggingface_files import CONFIG, WEIGHTS
 from scaling.model.language_model import Arrays
-from scaling.objectives import Causal
 from scaling.train.finished import FinishedRun, run_folder
+
+PIPELINE, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+
+class Form(NamedTuple):
+    files: dict[str, bytes]  # all but the weights
+    tensors: Callable[[Arrays], Arrays] = huggingface_weights
 
 
 def export(run: epath.PathLike, out: epath.PathLike) -> Path:
     """Writes the run in the folder `run`, which is STUDY/runs/NAME, to the new or empty folder `out`."""
-    folder = run_folder(run)
-    finished, out = FinishedRun(folder), _free_folder(out)
-    recipe, tokenizer = finished.recipe, finished.tokenizer
-    if not isinstance(recipe.objective, Causal):
-        raise UserError(f"Only causal models can be exported, and {folder.name} is {recipe.objective.name}.")
-    config = huggingface_config(recipe.model, tokenizer.end_of_text)
-    converted = exported(tokenizer, recipe.model.context)
-    if differences := "; ".join(converted.differences):
-        warnings.warn(f"The exported tokenizer may give other tokens for: {differences}.", stacklevel=2)
-    documents = {
-        "tokenizer.json": converted.pipeline,
-        "tokenizer_config.json": converted.config | {OPENS_WITH_BOS: True},
-        "config.json": config,  # last: it makes it a model
-    }
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    tensors = jax.tree.map(np.ascontiguousarray, huggingface_weights(finished.read_weights()))
+    finished, out = FinishedRun(run_folder(run)), _free_folder(out)
+    objective, model = finished.recipe.objective, finished.recipe.model.released.replace(scalar_head=False)
+    if not objective.writes or objective.masks_attention or model.architecture == "encoder":
+        raise UserError(
+            f"Only models that write as `transformers` does can be exported, and {finished.folder.name} "
+            f"has the objective {objective.name}."
+        )
+    form = (_inherited if CONFIG in finished.codec.files() else _converted)(finished, model)
+    weights = finished.read_weights()
+    weights.pop("scalar/kernel", None)  # a value head has served once training ends
+    tensors = form.tensors(weights)
 
-    with _all_or_nothing(out, ["model.safetensors", TOKENIZER, *documents]):
-        _write_tensors(out / "model.safetensors", tensors)
-        if converted.sentencepiece:
-            (out / TOKENIZER).write_bytes(converted.sentencepiece)
-        for name, document in documents.items():
-            (out / name).write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding="utf-8")
+    with _all_or_nothing(out, [WEIGHTS, *form.files]):
+        _write_tensors(out / WEIGHTS, tensors)
+        for name in sorted(form.files, key=lambda name: name == CONFIG):  # last: it makes it a model
+            (out / name).write_bytes(form.files[name])
     return out
+
+
+def _converted(run: FinishedRun, model: ModelConfig) -> Form:
+    """A model with one of the lab's tokenizers."""
+    config = huggingface_config(model, run.tokenizer.end_of_text)
+    converted = exported(run.tokenizer, model.context)
+    if differences := "; ".join(converted.differences):
+        warnings.warn(f"The exported tokenizer may give other tokens for: {differences}.", stacklevel=3)
+    files = {TOKENIZER: converted.sentencepiece} if converted.sentencepiece else {}
+    settings = converted.config | {OPENS_WITH_BOS: True}
+    if template := run.codec.files().get(TEMPLATE_FILE):
+        # `transformers` adds no token to a conversation, and must find those that the template spells out.
+        files[TEMPLATE_FILE], settings["split_special_tokens"] = b"{{ bos_token }}" + template, False
+    return Form(files | _written({PIPELINE: converted.pipeline, TOKENIZER_CONFIG: settings, CONFIG: config}))
+
+
+def _inherited(run: FinishedRun, model: ModelConfig) -> Form:
+    """A model with the tokenizer of a Hugging Face model, whose documents it keeps."""
+    files, name = run.codec.files(), run.folder.name
+    theirs = json.loads(files[CONFIG])
+    family = family_of(theirs, name)
+    if family.config(theirs, name).model_dump() == model.model_dump():
+        # `transformers` would load the weights in the parent's type, and so round small changes away.
+        config = theirs | dict.fromkeys({"dtype"} | theirs.keys() & {"torch_dtype"}, "float32")
+        tensors = partial(stored_tensors, place_of=partial(family.tensor, config=model))
+        return Form(files | _written({CONFIG: config}), tensors)
+
+    # A student has a shape of its own. Its model_type must not decide how the teacher's tokenizer is built.
+    config = huggingface_config(model, run.codec.end)
+    config |= {key: theirs[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in theirs}
+    settings = {"eos_token": run.codec.decode_more([run.codec.end])}
+    settings |= json.loads(files.get(TOKENIZER_CONFIG, "{}"))
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.context}
+    documents = _written({TOKENIZER_CONFIG: settings, CONFIG: config})
+    return Form(files | documents | {PIPELINE: run.codec.vocabulary})
+
+
+def _written(documents: dict[str, Json]) -> dict[str, bytes]:
+    return {name: json.dumps(own, indent=1, ensure_ascii=False).encode() for name, own in documents.items()}
 
 
 def _free_folder(out: epath.PathLike) -> Path:

@@ -1,10 +1,15 @@
-"""A decoder for export, under Hugging Face's names: Qwen3 with QK-norm, and otherwise Llama."""
+"""A model under Hugging Face's names. A decoder of the lab's is Qwen3 with QK-norm, and otherwise Llama."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
-from scaling.model.huggingface_family import in_module
+from scaling.model.huggingface_family import Tensor, in_module
 from scaling.model.huggingface_llama import MODULES, ROPE_SCALING_KEYS, Llama
 from scaling.model.language_model import Arrays
 
@@ -28,15 +33,25 @@ def huggingface_config(model: ModelConfig, end_of_text: int) -> dict[str, Any]:
 
 
 def huggingface_weights(weights: Arrays) -> Arrays:
-    """The contents of model.safetensors, as views of `weights`."""
+    """The contents of model.safetensors for `huggingface_config`."""
     if foreign := [name for name in weights if name.rpartition("/")[0] not in MODULES]:
         raise UserError(f"The weight {foreign[0]} cannot be exported: Llama has no such weight.")
-    tensors = {}
-    for name, array in weights.items():
-        theirs = in_module(MODULES, name)
-        for layer, tensor in enumerate(array if name.startswith("blocks/") else [array]):
-            tensors[theirs.name.format(layer=layer)] = tensor.T if theirs.transposed else tensor
-    return tensors
+    return stored_tensors(weights, partial(in_module, MODULES))
+
+
+def stored_tensors(weights: Arrays, place_of: Callable[[str], Tensor]) -> Arrays:
+    """What `StoredWeights` would read as these weights."""
+    parts: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for name, weight in weights.items():
+        theirs = place_of(name)
+        weight = weight if theirs.factor == 1 else weight / theirs.factor
+        for layer, part in enumerate(weight if "blocks/" in name else [weight]):
+            parts[theirs.name.format(layer=layer)][theirs.part] = part.T if theirs.transposed else part
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return {
+        name: np.ascontiguousarray(np.concatenate([own[part] for part in sorted(own)], axis=-1))
+        for name, own in parts.items()
+    }
 
 
 def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:
