@@ -90,7 +90,7 @@ class Ppo(Preferring):
         draws, samples = desk.write(
             backstage.as_model(state), posed, numbers[:, None].tolist(), backstage.seed
         )
-        reward = trial.standard("proxy", desk.rate(draws, trial.raters["proxy"]).scores)[:, 0]
+        reward = trial.incentives(draws)[:, 0]
 
         # Not the sampler's log-probabilities: its kernels round otherwise, and the first ratio should be 1.
         rows = sampled_rows(posed, samples, backstage.model.context)

@@ -53,9 +53,10 @@ class Trial:
         found = {rater: self.desk.rate(draws, rater).scores for rater in dict.fromkeys(self.raters.values())}
         return {kind: found[rater] for kind, rater in self.raters.items()}
 
-    def standard(self, kind: str, scores: Scores) -> Scores:
-        start = self._start_scores[kind]
-        return (scores - start.mean()) / (start.std() or 1)
+    def incentives(self, draws: Draws) -> Scores:
+        """The proxy reward of replies to any prompts, of a size that a value head can learn."""
+        start = self._start_scores["proxy"]
+        return (self.desk.rate(draws, self.raters["proxy"]).scores - start.mean()) / (start.std() or 1)
 
     def of_policy(self, state: TrainState) -> dict[str, float]:
         """Its samples have the luck of its parent's, so that a policy which has not moved scores the same."""
@@ -73,16 +74,23 @@ class Trial:
         """`chances` are those of each reply to be the policy's, and add up to one for each prompt."""
         columns = {}
         for kind, own in scores.items():
+            start = self._start_scores[kind]
             if kind == "true" and self.raters[kind] == "checker":
-                start, wrong = self._start_scores[kind], ((1 - own) * chances).sum(axis=1).mean()
+                wrong = ((1 - own) * chances).sum(axis=1).mean()
                 columns["loss"] = max(float(wrong), 0.5 / own.size)  # a law needs it positive
             else:
-                start, own = self.standard(kind, self._start_scores[kind]), self.standard(kind, own)
+                start, own = standard(start, start), standard(own, start)
                 # That of Bradley and Terry, for being preferred to the parent's average reply.
                 columns.setdefault("loss", float((np.logaddexp(0, -own) * chances).sum(axis=1).mean()))
             columns |= _with_error(f"{kind}_reward", (own * chances).sum(axis=1))
             columns |= _with_error("start_reward", start.mean(axis=1)) if kind == "true" else {}
         return columns
+
+
+def standard(scores: Scores, start: Scores) -> Scores:
+    """Pairs fix only the differences among one prompt's replies, so those of `start` give zero and unit."""
+    spread = start.var(axis=1, ddof=1).mean() ** 0.5 if start.shape[1] > 1 else start.std()
+    return (scores - start.mean(axis=1, keepdims=True)) / (spread if spread > 1e-9 else 1)
 
 
 def _with_error(name: str, by_prompt: Float[np.ndarray, " prompts"]) -> dict[str, float]:
@@ -102,7 +110,7 @@ def sampled_rows(posed: Sequence[Posed], samples: Sequence[Sequence[Sample]], co
 
 
 def beside_reference(network: Any, batch: Table) -> dict[str, Float[Array, "rows time"]]:
-    """Zero outside the reply. `kl` is over the whole vocabulary, which is far less noisy than `log_ratios`."""
+    """Zero outside the reply. `kl` is over the whole vocabulary, and so less noisy than `log_ratios`."""
 
     def compare(hidden: Array, other: Array, targets: Array) -> dict[str, Array]:
         own = jax.nn.log_softmax(network.logits(hidden))
