@@ -32,7 +32,7 @@ class Transfer(Finding):
     def __init__(self, title: str, rows: pd.DataFrame) -> None:
         """`rows` share their held-out tokens. Their `data` is the tokens read, less padding."""
         controls = rows.loc[~rows["inherits"] & ~rows["repeats"]]
-        self.title = title
+        self.title, self._optimizers = title, sorted({*rows["optimizer"].dropna()})
         self.points = pd.concat(
             _against(own, controls.loc[controls["params"] == params])
             for params, own in rows.loc[rows["inherits"]].groupby("params")
@@ -44,6 +44,11 @@ class Transfer(Finding):
             "A model tuned on D_F tokens reaches the loss that its size reaches from scratch on D_F + D_T. "
             f"The data transferred is read off the controls' curve, never past its ends: {TRANSFER.formula}."
         ]
+        if len(self._optimizers) > 1:
+            blocks.append(
+                f"These runs use different optimizers ({listing(self._optimizers)}), and D_T counts that "
+                "difference too. Give the tuned runs and their controls the same `optimizer`."
+            )
         laws = {name: law for name, law in self.laws.items() if law}
         if laws:
             blocks += [

@@ -24,6 +24,7 @@ SHOWN = {"loss": "loss", "exact_match": "exact", "rouge_l": "ROUGE-L", "bleu": "
 SHOWN |= {"unseen_loss": "unseen loss", "unseen_rouge_l": "unseen ROUGE-L"}
 UNFIT = [f"{part}_{way}" for part in ("train", "held_out", "unseen") for way in ("cut", "dropped")]
 OPTIONAL = [*DATA, *SCORES, *UNFIT, "lora_rank", "parent_tokens", "unique_tokens", "filled", "replies"]
+OPTIONAL += ["optimizer"]
 
 
 class Tuned(Finding):

@@ -132,7 +132,7 @@ class Instruct(LaidOut):
             own |= {"replies": len(written), "replies_ended": fmean(one.ended for one in written)}
             scores |= {prefix + name: value for name, value in own.items()}
             flops += sum(one.flops for one in written)
-        return scores | {"flops": flops}
+        return scores | {"flops": float(flops)}
 
     def represent(self, network: Any, tokens: Tokens, real: Bool[Array, "rows time"]) -> Hidden:
         return network.encode(tokens, real).states if self._room(network.config)[1] else network(tokens)

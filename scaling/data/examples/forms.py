@@ -3,7 +3,7 @@
 import math
 import re
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, TypeGuard
 
 from more_itertools import longest_common_prefix
 
@@ -159,7 +159,7 @@ def _as_turns(prompt: Prompt) -> list[Message]:
     return [Message(role="user", content=prompt)] if isinstance(prompt, str) else list(prompt)
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: Any) -> TypeGuard[list[Record]]:
     return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
 
 

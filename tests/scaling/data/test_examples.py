@@ -1,15 +1,19 @@
 import gzip
 import json
+import re
 from itertools import count
 
 import pytest
 from etils import epath
 
+from scaling.data.config import CorpusConfig
 from scaling.data.examples import files
 from scaling.data.examples.config import ExamplesConfig
 from scaling.data.examples.forms import as_example
 from scaling.data.examples.prepare import build_examples, examples_fingerprint
 from scaling.data.examples.store import ExampleStore
+from scaling.data.held_out import Split
+from scaling.data.sources import find_shards, read_documents
 from scaling.errors import UserError
 
 
@@ -178,3 +182,13 @@ def test_sources_that_are_refused(build, monkeypatch):
     monkeypatch.setattr(files, "MOST_BYTES", 10)
     with pytest.raises(UserError, match="the limit for examples"):
         build(["not even read"])
+
+
+@pytest.mark.slow
+def test_no_built_in_function_that_is_scored_is_in_a_parent_s_text(build):
+    store = build([], source="builtin:python", held_out_tasks="words")
+    assert {one.task for one in store.train} == {"camel", "snake", "summary", "name"}
+    shards = find_shards(CorpusConfig(source="builtin:python"))
+    text = "".join(Split(read_documents(shards), 0.02).training(read_documents(shards)))
+    scored = {one.replies[0].replace(" ", "_") for one in store.unseen}
+    assert len(scored) > 30 and not scored & set(re.findall(r"def _*(\w+)\(", text))

@@ -1,0 +1,86 @@
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+from analysis.stages.findings import later_stages
+
+K, ALPHA, BETA = 1.9e4, 0.18, 0.38  # Hernandez et al. 2021, from text to Python
+SIZES, BUDGETS = (1e6, 1e7, 1e8), (1e6, 4e6, 1.6e7, 6.4e7)
+SCORES, TRANSFER = "Instruction tuning", "What pre-training is worth"
+
+
+def table(sizes=SIZES, controls=1e10, noise=0.0, seed=0):
+    draw = np.random.default_rng(seed)
+
+    def row(variant, params, tokens, transferred=0.0):
+        loss = (0.5 + 20 * params**-0.25 + 90 * (tokens + transferred) ** -0.25) * draw.lognormal(0, noise)
+        own = {"run": f"{variant}{params}-{tokens}", "variant": variant, "params": params, "loss": loss}
+        return own | {"tokens": tokens, "unique_tokens": tokens, "inherits": transferred > 0}
+
+    rows = [row("scratch", size, tokens) for size in sizes for tokens in 1e6 * 2.0 ** np.arange(15)]
+    rows = [own for own in rows if own["tokens"] <= controls]
+    rows += [row("full", size, own, K * own**ALPHA * size**BETA) for size in sizes for own in BUDGETS]
+    shared = {"stage": "tuning", "kind": "instruct", "status": "done", "role": "fit", "steps": 9}
+    return pd.DataFrame(rows).assign(**shared, corpus="c", tokenizer="v", optimizer="adamw")
+
+
+def test_the_transfer_law_is_recovered():
+    findings = later_stages(table()).findings
+    law = findings[TRANSFER].laws["full"]
+    assert law.coefficients == pytest.approx({"k": K, "alpha": ALPHA, "beta": BETA}, rel=0.02)
+    assert findings[TRANSFER].to_dict()["laws"]["full"]["rows"] == 12
+    for finding in findings.values():
+        for draw in finding.figures().values():
+            draw(Figure().subplots())
+
+
+def test_padding_is_no_data():
+    padded = table().assign(filled=0.5).eval("tokens = 2 * tokens\nunique_tokens = tokens")
+    assert later_stages(padded).findings[TRANSFER].laws["full"].coefficients["k"] == pytest.approx(
+        K, rel=0.02
+    )
+
+
+@pytest.mark.slow
+def test_intervals_hold_under_noise():
+    laws = [later_stages(table(noise=0.005, seed=seed)).findings[TRANSFER].laws["full"] for seed in range(40)]
+    for name, truth in (("alpha", ALPHA), ("beta", BETA)):
+        assert sum(law.intervals[name][0] < truth < law.intervals[name][1] for law in laws) >= 35
+
+
+def test_a_control_s_curve_is_never_extended():
+    found = later_stages(table(controls=6e8)).findings[TRANSFER]
+    beyond = found.points.query("left_out == 'beyond'")
+    assert list(beyond["params"]) == [1e8] and beyond["transferred"].isna().all()
+    assert "1 beat every control" in repr(found)
+    short = later_stages(table(controls=1e6)).findings[TRANSFER]
+    assert short.laws == {"full": None} and "do not determine" in str(short.summary())
+
+
+def test_one_size_gives_no_beta():
+    found = later_stages(table(sizes=[1e7])).findings[TRANSFER]
+    assert found.laws["full"].coefficients["alpha"] == pytest.approx(ALPHA, rel=0.02)
+    assert "nothing of beta" in str(found.summary())
+
+
+def test_repeated_data_and_another_optimizer_are_told():
+    rows = table().eval("unique_tokens = tokens.where(tokens != 6.4e7, 1e7)")
+    rows.loc[~rows["inherits"], "optimizer"] = "muon"
+    told = str(later_stages(rows).findings[TRANSFER].summary())
+    assert "3 repeat their data" in told and "adamw, muon" in told
+
+
+def test_other_data_is_kept_apart_and_an_evaluation_has_no_budget():
+    rows = table(sizes=[1e7])
+    zero_shot = rows.tail(1).assign(variant="zero-shot", steps=0, corpus="d", train_cut=3)
+    findings = later_stages(pd.concat([rows, zero_shot])).findings
+    assert list(findings) == [f"{SCORES} (c)", f"{TRANSFER} (c)", f"{SCORES} (d)"]
+    assert findings[f"{SCORES} (d)"].to_dict()["scores"][0]["tokens"] == 0
+    assert "3 train cut" in repr(findings[f"{SCORES} (d)"])
+
+
+def test_a_shorter_parent_is_not_averaged_in():
+    rows = table(sizes=[1e7]).query("inherits").assign(parent_tokens=2e9)
+    (found,) = later_stages(pd.concat([rows, rows.assign(parent_tokens=1e9, loss=9)])).findings.values()
+    assert list(found.cells["loss"]) == list(rows["loss"])
