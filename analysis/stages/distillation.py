@@ -25,7 +25,8 @@ SHOWN = {"loss": "loss", "scratch_loss": "from scratch", "teacher_loss": "teache
 class Students(Finding):
     def __init__(self, title: str, students: list[Path], scratch: list[Path]) -> None:
         def plain_loss(params: float, tokens: float) -> float:
-            return np.fmin.reduce([np.nan, *(path.at_tokens(tokens) for path in of_size(scratch, params))])
+            losses = [path.at_tokens(tokens) for path in of_size(scratch, params)]
+            return float(np.fmin.reduce([np.nan, *losses]))
 
         self.title = title
         self.cells = pd.DataFrame(
@@ -33,7 +34,7 @@ class Students(Finding):
             | {"seeds": path.seeds, "scratch_loss": plain_loss(path.params, tokens)}
             | {key: cell[key] for key in ("loss", "flops", "teacher_params", "teacher_loss", "teacher_kl")}
             for path in students
-            for tokens, cell in path.cells.to_dict("index").items()
+            for tokens, cell in zip(path.cells.index, path.cells.to_dict("records"), strict=True)
         )
 
     def summary(self) -> list[Block]:

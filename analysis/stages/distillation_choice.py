@@ -24,13 +24,14 @@ class Choice(Finding):
     def __init__(
         self, title: str, students: list[Path], scratch: list[Path], noise: Noise, questions: Questions
     ) -> None:
-        self.title, self.counted, self.noise = title, questions.teacher_cost, noise
+        self.title, self.noise = title, noise
+        self.counted: TeacherCost = questions.teacher_cost
         sizes = sorted({path.params for path in students})
         contests = [Contest(None, students, scratch, noise)]
         contests += [Contest(size, of_size(students, size), of_size(scratch, size), noise) for size in sizes]
         self.contests = [contest for contest in contests if contest.scratch]
         self.unmatched = [contest.size for contest in contests if not contest.scratch]
-        self.answers = [
+        self.answers: list[tuple[Contest, float, dict[TeacherCost, Answer]]] = [
             (contest, budget, {how: contest.answer(budget, how) for how in COUNTINGS})
             for contest in self.contests
             for budget in questions.flops or contest.usual_budgets(self.counted)
@@ -42,9 +43,9 @@ class Choice(Finding):
                 "No causal model was trained from scratch on this corpus and tokenizer, so nothing compares."
             ]
         verdicts = {answer.verdict for *_, answers in self.answers for answer in answers.values()}
-        others = [f"under {how}, for {PAYS_FOR[how]}" for how in COUNTINGS if how != self.counted]
+        others = [f"for {PAYS_FOR[how]} ({how})" for how in COUNTINGS if how != self.counted]
         notes = [
-            f"The last two columns count differently. A student pays, {', and, '.join(others)}.",
+            f"The last two columns count differently. A student pays {', or '.join(others)}.",
             *(
                 f'"{verdict.capitalize()}": {text}.'
                 for verdict, text in MEANINGS.items()
@@ -78,7 +79,7 @@ class Choice(Finding):
         )
 
     def figures(self) -> dict[str, Callable[[Axes], Axes]]:
-        return {f"The best loss for a budget, at size: {one.size}": one.draw for one in self.contests}
+        return {f"The best loss for a budget (size: {one.size})": one.draw for one in self.contests}
 
     def _line(self, contest: Contest, budget: float, answers: dict[TeacherCost, Answer]) -> dict[str, str]:
         def loss(best: Reached | None) -> str:

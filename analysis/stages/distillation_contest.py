@@ -1,6 +1,7 @@
 """Distilling against training from scratch. It reads between measured runs, and never beyond them."""
 
 from dataclasses import dataclass
+from statistics import median_low
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -15,7 +16,7 @@ COUNTINGS: tuple[TeacherCost, ...] = get_args(TeacherCost.__value__)
 LINES = {"none": ":", "use": "-", "all": "--"}
 MEANINGS = {
     "within noise": "the gap is no larger than seeds may make it",
-    "not measured": "the budget lies outside the runs of one way, and those runs do not settle it",
+    "not measured": "the budget lies outside some of the runs, and the others do not settle it",
     "cost unknown": "the FLOPs that trained the teacher or the parent are not known",
     "no budget left": "no teacher or parent was trained within the budget, so train from scratch",
 }
@@ -49,38 +50,50 @@ class Contest:
             return Answer("cost unknown" if np.isnan(before).any() else "no budget left", None, scratch)
         if not (distilled and scratch):
             return Answer("not measured", distilled, scratch)
-        gap, margin = (
-            float(np.log(distilled.loss / scratch.loss)),
-            self.noise.margin(distilled.path, scratch.path),
+        margin = self.noise.margin(distilled.path, scratch.path)
+
+        def lowest(best: Reached, paths: list[Path]) -> float:
+            """Had its runs been longer. A way whose best leaves some budget unspent can only win."""
+            return min(best.loss, *(path.hope(budget, counted) for path in paths)) if best.spends_all else 0
+
+        verdict = _verdict(distilled.loss, scratch.loss, margin)
+        if_longer = (
+            _verdict(lowest(distilled, self.students), scratch.loss, margin),
+            _verdict(distilled.loss, lowest(scratch, self.scratch), margin),
         )
-        winner, loser = ("distil", scratch) if gap < 0 else ("scratch", distilled)
-        close = abs(gap) <= margin
-        # A way that left some of the budget unspent can win, but it has not lost or drawn.
-        if not loser.spends_all or (close and not (distilled.spends_all and scratch.spends_all)):
+        if if_longer != (verdict, verdict):
             return Answer("not measured", distilled, scratch)
-        return Answer("within noise" if close else winner, distilled, scratch, gap, margin)
+        return Answer(verdict, distilled, scratch, float(np.log(distilled.loss / scratch.loss)), margin)
 
     def usual_budgets(self, counted: TeacherCost) -> list[float]:
-        """Round ones near both ends and the middle of what the two ways share, or of the gap between them."""
-        spans = [own for paths in (self.students, self.scratch) if len(own := _spent(paths, counted))]
-        low, high = sorted([max(map(min, spans)), min(map(max, spans))])
-        if high < 1.2 * low:
-            return [float(np.sqrt(low * high))]
-        return sorted({float(f"{budget:.2g}") for budget in np.geomspace(1.05 * low, high / 1.05, 3)})
+        """The least, a middling and the greatest round budget that the runs settle, if they settle any."""
+        spent = own if len(own := _spent(self.students, counted)) else _spent(self.scratch, counted)
+        rounded = sorted({float(f"{budget:.2g}") for budget in np.geomspace(spent.min(), spent.max(), 60)})
+        settled = [budget for budget in rounded if not np.isnan(self.answer(budget, counted).gap)]
+        middle = median_low(settled or rounded)
+        return sorted({*settled[:1], middle, *settled[-1:]})
 
     def draw(self, ax: Axes) -> Axes:
         prepare(ax, "flops", "loss")
-        ways = [(self.scratch, "use", INK, "from scratch")]
+        ways: list[tuple[list[Path], TeacherCost, str, str]] = [(self.scratch, "use", INK, "from scratch")]
         ways += [(self.students, how, ACCENT, f"distilled, teacher cost {how}") for how in COUNTINGS]
         for paths, how, colour, label in ways:
             if len(spent := _spent(paths, how)):
                 budgets = np.union1d(spent, np.geomspace(spent.min(), spent.max(), 60))
-                best = [_best(paths, budget, how) for budget in budgets]
-                losses = [one.loss if one and one.spends_all else np.nan for one in best]
-                ends = {"marker": "o", "markersize": 3, "markevery": [0, -1]}
-                ax.plot(budgets, losses, LINES[how], color=colour, label=label, **ends)
+                best = [one for budget in budgets if (one := _best(paths, budget, how))]
+                losses, unspent = [one.loss for one in best], [not one.spends_all for one in best]
+                ax.plot(
+                    budgets, losses, color=colour, linewidth=0.6, alpha=0.5
+                )  # level where a path has ended
+                ax.plot(budgets, np.where(unspent, np.nan, losses), LINES[how], color=colour, label=label)
         add_legend(ax, above=True)
         return ax
+
+
+def _verdict(distilled: float, scratch: float, margin: float) -> str:
+    if max(distilled, scratch) <= min(distilled, scratch) * np.exp(margin):  # never, if the margin is unknown
+        return "within noise"
+    return "distil" if distilled < scratch else "scratch"
 
 
 def _best(paths: list[Path], budget: float, counted: TeacherCost) -> Reached | None:

@@ -54,6 +54,14 @@ class Path:
         loss, tokens = (_between(left, own, values) for values in (self.cells["loss"], self.cells.index))
         return Reached(self, loss, tokens, bool(left <= own[-1] * (1 + ROUNDING)))
 
+    def hope(self, budget: float, counted: TeacherCost) -> float:
+        """The loss past its longest run, had it kept its last slope. This only ever withholds an answer."""
+        (before, own), loss = self.costs(counted), self.cells["loss"].to_numpy()
+        if len(own) < 2 or not budget - before > own[-1]:
+            return np.inf
+        slope = np.log(loss[-1] / loss[-2]) / np.log(own[-1] / own[-2])
+        return float(loss[-1] * ((budget - before) / own[-1]) ** slope)
+
     def at_tokens(self, tokens: float) -> float:
         known = self.cells.index.to_numpy()
         return _between(tokens, known, self.cells["loss"]) if known[0] <= tokens <= known[-1] else np.nan
@@ -97,7 +105,8 @@ def paths_of(rows: pd.DataFrame) -> list[Path]:
     for _, own in rows.groupby(PATH_KEYS, dropna=False, sort=False):
         by_tokens = own.groupby("tokens")
         cells: Any = by_tokens[MEANS].mean()
-        paths.append(Path(*own.iloc[0][PATH_KEYS[:-1]], cells, min(by_tokens["run"].nunique())))
+        variant, params, teacher, parent, _ = own.iloc[0][PATH_KEYS]
+        paths.append(Path(variant, params, teacher, parent, cells, min(by_tokens["run"].nunique())))
     return sorted(paths, key=lambda path: path.params)
 
 

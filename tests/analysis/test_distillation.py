@@ -80,6 +80,13 @@ def test_a_way_can_win_with_less_than_the_budget():
     assert "* is that of a way's longest run" in " ".join(repr(choice(rows, 5e13)).split())
 
 
+def test_a_way_has_not_lost_where_its_better_student_merely_stopped():
+    short = table().query("kind == 'distill' and flops <= 1e12").assign(variant="better")
+    short = short.assign(run=short.run + "b", loss=0.98 * scratch_loss(short.flops))
+    assert verdicts(table(), 5e12) == ["scratch"]
+    assert verdicts(pd.concat([table(), short], ignore_index=True), 5e12) == ["not measured"]
+
+
 def test_a_gap_is_held_against_the_noise_of_seeds():
     close, far = answers(table(seeds=(-1, 0, 1), luck=0.01), 9e11, 1e11)
     assert (close["verdict"], far["verdict"]) == ("within noise", "distil")
