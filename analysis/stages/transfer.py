@@ -19,11 +19,11 @@ from analysis.summary import Block, format_range, listing, records
 from analysis.tables import Runs
 
 LEFT_OUT = {
-    "repeats": "repeat their data",
-    "no control": "have no control of their size at two budgets that lower its loss",
+    "repeats": "repeated their data",
+    "no control": "had no control of their size at two budgets that lower its loss",
     "beyond": "beat every control of their size, so their D_T is unknown and may be the largest (train the "
     "controls longer)",
-    "before": "are worse than the shortest control of their size",
+    "before": "did worse than the shortest control of their size",
     "negative": "needed more data than their control",
 }
 

@@ -68,7 +68,7 @@ def test_repeated_data_and_another_optimizer_are_told():
     rows = table().eval("unique_tokens = tokens.where(tokens != 6.4e7, 1e7)")
     rows.loc[~rows["inherits"], "optimizer"] = "muon"
     told = str(later_stages(rows).findings[TRANSFER].summary())
-    assert "3 repeat their data" in told and "adamw, muon" in told
+    assert "3 repeated their data" in told and "adamw, muon" in told
 
 
 def test_other_data_is_kept_apart_and_an_evaluation_has_no_budget():
