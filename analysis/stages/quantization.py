@@ -69,8 +69,8 @@ class Quantization(Finding):
         return figures
 
     def _losses(self) -> pd.DataFrame:
-        rises = self.models.degradation.map(" ({:+.4f})".format, na_action="ignore").fillna("")
-        cells = self.models.assign(cell=self.models.loss.map("{:.4f}".format) + rises.astype(str))
+        rises = self.models.degradation.map(lambda rise: "" if pd.isna(rise) else f" ({rise:+.4f})")
+        cells = self.models.assign(cell=self.models.loss.map("{:.4f}".format) + rises)
         wide = cells.pivot(index=[*MODEL, "scheme"], columns="bits", values="cell").iloc[:, ::-1].fillna("")
         wide = wide.rename(columns="{:g} bits".format).rename_axis(columns=None).reset_index()
         return self._labelled(wide)
