@@ -25,7 +25,9 @@ def overlap_scores(replies: Sequence[str], references: Sequence[str]) -> dict[st
     rouge = list(map(scorer.score, references, replies))
     letters = "".join(references)
     unspaced = 2 * sum(map(_is_wide, letters)) > len(letters)
-    bleu = BLEU(tokenize="char" if unspaced else "13a", force=True).corpus_score(replies, [references])
+    # Without the effective order, replies that are all under four words would score 0, however right.
+    metric = BLEU(tokenize="char" if unspaced else "13a", force=True, effective_order=True)
+    bleu = metric.corpus_score(replies, [references])
     return {
         "exact_match": fmean(map(str.__eq__, replies, references)),
         **{ours: fmean(one[theirs].fmeasure for one in rouge) for ours, theirs in ROUGE.items()},

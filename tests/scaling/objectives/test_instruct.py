@@ -146,6 +146,7 @@ def test_overlap_by_hand():
     bleu = (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25
     expected = {"exact_match": 0, "rouge_1": 5 / 6, "rouge_2": 3 / 5, "rouge_l": 5 / 6, "bleu": bleu}
     assert scores == pytest.approx(expected)
+    assert overlap_scores(["two words"], ["two words"])["bleu"] == pytest.approx(1)
     assert overlap_scores(["кот спит"], ["кот ест"])["rouge_1"] == 0.5
     assert overlap_scores(["猫在睡觉 "], ["猫在睡觉"]) == pytest.approx(dict.fromkeys(expected, 1))
 
