@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from analysis.errors import AnalysisError
 from analysis.summary import Block
 
+BOTTOM, TOP = 0.14, 0.97  # of the axes, as shares of the figure
+
 
 @dataclass
 class Section:
@@ -31,11 +33,12 @@ class Section:
     def draw(self, caption: str, plot: Callable[[Axes], Axes]) -> None:
         # Small, so that its text is still legible when it is as wide as a phone.
         figure, svg = Figure(figsize=(4.8, 3.5)), io.BytesIO()
-        figure.subplots_adjust(left=0.16, right=0.92, bottom=0.14, top=0.97)
+        figure.subplots_adjust(left=0.16, right=0.92, bottom=BOTTOM, top=TOP)
         with self.explaining_failure():
             if legend := plot(figure.add_subplot()).get_legend():  # one above the axes needs room
-                overshoot = legend.get_window_extent().y1 / figure.bbox.height - 1
-                figure.subplots_adjust(top=0.97 - max(overshoot, 0))
+                growth = max(legend.get_window_extent().y1 / figure.bbox.height / TOP, 1)
+                figure.set_figheight(growth * figure.get_figheight())
+                figure.subplots_adjust(bottom=BOTTOM / growth, top=TOP / growth)
             with matplotlib.rc_context({"svg.hashsalt": "report"}):
                 figure.savefig(
                     svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])

@@ -11,6 +11,7 @@ from matplotlib import pyplot
 from pytest import approx
 
 from analysis import AnalysisError, approaches, fit, plots, predict, write_report
+from analysis.report.sections import Section
 
 HOSTILE = "<script>alert(1)</script>$\\frac$"
 
@@ -128,3 +129,11 @@ def test_very_many_variants_get_their_numbers_without_figures(study, tmp_path, m
     monkeypatch.setattr("analysis.report.recipes.MOST_DRAWN", 1)
     text = text_of(study(lambda runs: runs.groupby("variant").head(3), variants=("a", "b")), tmp_path)
     assert text.count("pick it with --where") == 2 and "Training curves" not in text
+
+
+def test_a_legend_taller_than_its_axes_gets_room(ladder):
+    table = pd.concat([ladder()[:2].assign(variant=f"v{number}") for number in range(44)])
+    section, drawn = Section("Variants"), []
+    section.draw("", lambda ax: drawn.append(ax) or plots.plot_variants(table, ax))
+    (ax,) = drawn
+    assert ax.get_legend().get_window_extent().y1 < ax.figure.bbox.height
