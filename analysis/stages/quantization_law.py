@@ -48,8 +48,8 @@ class Exponents(NamedTuple):
         if not self.found:
             return f"At {self.label}, no exponents are given: {self.lacking}."
         each = (
-            f"{name} = {value:.2f} ({format_range(*ends, '{:.2f}'.format)})"
-            for name, (value, *ends) in self.found.items()
+            f"{name} = {value:.2f} ({low:.2f} to {high:.2f})"
+            for name, (value, low, high) in self.found.items()
         )
         return (
             f"At {self.label}, the rise is fitted as {DEGRADATION.formula}, for N parameters trained on D "

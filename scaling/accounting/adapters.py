@@ -1,7 +1,8 @@
 """What LoRA adds to a step and takes from it."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from scaling.accounting.flops import TRAINING_PASSES, head_flops
 from scaling.model.config import ModelConfig
@@ -56,11 +57,13 @@ def adapter_flops(lora: Lora, model: ModelConfig, reach: Reach) -> int:
     return blocks - head_flops(model, reach.head)
 
 
-@cache  # it traces a network
-def _matrices(lora: Lora, model: ModelConfig) -> list[Matrix]:
+def _traced_matrices(lora: Lora, model: ModelConfig) -> list[Matrix]:
     network = blank_network(model, Kernels())
     targeted = lora.targeted(network)
     return [
         Matrix(path, layer.in_features, layer.out_features, lora.rank * (path in targeted))
         for path, layer in block_layers(network).items()
     ]
+
+
+_matrices = cast(Callable[..., list[Matrix]], cache(_traced_matrices))  # pyright takes no config for hashable
