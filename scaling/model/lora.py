@@ -77,7 +77,7 @@ class Adapted(nnx.Module):
 
 @jax.custom_vjp
 def _low_rank(x: Inputs, narrow: Narrow, widen: Widen) -> Outputs:
-    """The gradient is the usual one, in an order that takes a sixth off a step on the CPU."""
+    """The gradient is the usual one, in an order for which XLA has fast kernels on the CPU."""
     return x @ narrow @ widen
 
 
