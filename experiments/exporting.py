@@ -45,12 +45,12 @@ def export(run: epath.PathLike, out: epath.PathLike) -> Path:
     form = (_inherited if CONFIG in finished.codec.files() else _converted)(finished, model)
     weights = finished.read_weights()
     weights.pop("scalar/kernel", None)  # a value head has served once training ends
-    tensors = form.tensors(weights)
+    tensors, files = form.tensors(weights), _fit_for_chat(form.files)
 
-    with _all_or_nothing(out, [WEIGHTS, *form.files]):
+    with _all_or_nothing(out, [WEIGHTS, *files]):
         _write_tensors(out / WEIGHTS, tensors)
-        for name in sorted(form.files, key=lambda name: name == CONFIG):  # last: it makes it a model
-            (out / name).write_bytes(form.files[name])
+        for name in sorted(files, key=lambda name: name == CONFIG):  # last: it makes it a model
+            (out / name).write_bytes(files[name])
     return out
 
 
@@ -63,8 +63,7 @@ def _converted(run: FinishedRun, model: ModelConfig) -> Form:
     files = {TOKENIZER: converted.sentencepiece} if converted.sentencepiece else {}
     settings = converted.config | {OPENS_WITH_BOS: True}
     if template := run.codec.files().get(TEMPLATE_FILE):
-        # `transformers` adds no token to a conversation, and must find those that the template spells out.
-        files[TEMPLATE_FILE], settings["split_special_tokens"] = b"{{ bos_token }}" + template, False
+        files[TEMPLATE_FILE] = template
     return Form(files | _written({PIPELINE: converted.pipeline, TOKENIZER_CONFIG: settings, CONFIG: config}))
 
 
@@ -87,6 +86,16 @@ def _inherited(run: FinishedRun, model: ModelConfig) -> Form:
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.context}
     documents = _written({TOKENIZER_CONFIG: settings, CONFIG: config})
     return Form(files | documents | {PIPELINE: run.codec.vocabulary})
+
+
+def _fit_for_chat(files: dict[str, bytes]) -> dict[str, bytes]:
+    """`transformers` adds no token to a conversation, and must find those that the template spells out."""
+    settings = json.loads(files.get(TOKENIZER_CONFIG, "{}"))
+    if TEMPLATE_FILE not in files or not settings.get("split_special_tokens"):
+        return files
+    template = b"{{ bos_token }}" * settings.get(OPENS_WITH_BOS, False) + files[TEMPLATE_FILE]
+    settings["split_special_tokens"] = False
+    return files | {TEMPLATE_FILE: template} | _written({TOKENIZER_CONFIG: settings})
 
 
 def _written(documents: dict[str, Json]) -> dict[str, bytes]:
