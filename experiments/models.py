@@ -30,7 +30,7 @@ def open_models(model: epath.PathLike) -> list[LanguageModel]:
     if (study := StudyFolder(path)).record.exists():
         return _study_models(study)
     if path.parent.name == "runs" and (study := StudyFolder(path.parent.parent)).record.exists():
-        variants = (variant for run, variant in _done_runs(study) if run == path.name)
+        variants = (variant for run, variant, _ in _done_runs(study) if run == path.name)
         return [run_model(run_folder(path), next(variants, "base"))]
     if not (path / CONFIG).exists():
         raise UserError(f"{model} is not the folder of a study, of a run or of a Hugging Face model.")
@@ -41,11 +41,11 @@ def open_models(model: epath.PathLike) -> list[LanguageModel]:
     return [open_huggingface(Path(path))]
 
 
-def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
+def run_model(folder: RunFolder, variant: str = "base", role: str = "fit") -> LanguageModel:
     """The model of one finished run, which does not itself know its variant."""
     run = FinishedRun(folder)
-    recipe, result = run.recipe, run.result
-    size = f"{format_count(recipe.counts.params)}/{format_count(result.tokens)}"
+    recipe = run.recipe
+    size = "/".join(map(format_count, filter(None, (recipe.counts.params, run.tokens))))
     return LanguageModel(
         name=size if variant == "base" else f"{variant} {size}",
         identity=run.identity,
@@ -57,7 +57,9 @@ def run_model(folder: RunFolder, variant: str = "base") -> LanguageModel:
             "variant": variant,
             "seed": recipe.seed,
             "objective": recipe.objective.name,
-            "train_tokens": result.tokens,
+            "role": role,
+            "generation": run.generation,
+            "train_tokens": run.tokens,
             "train_flops": run.flops,
             "recipe": recipe,
             "cast": run.sources,
@@ -81,18 +83,22 @@ def _hub_name(model: epath.PathLike) -> str:
 
 
 def _study_models(study: StudyFolder) -> list[LanguageModel]:
-    models = [run_model(RunFolder(study.root, run), variant) for run, variant in _done_runs(study)]
+    models = [run_model(RunFolder(study.root, run), *place) for run, *place in _done_runs(study)]
     if not models:
         raise UserError(f"No run of {study.root} is done. `scaling status` shows how far they are.")
     return _told_apart(_told_apart(models, "seed {seed}"), "{run}")
 
 
-def _done_runs(study: StudyFolder) -> list[tuple[str, str]]:
-    """Each with its variant."""
+def _done_runs(study: StudyFolder) -> list[tuple[str, str, str]]:
+    """Each with its variant and its role."""
     text = study.runs_table.read_bytes().decode() if study.runs_table.exists() else ""
     try:
         rows = csv.DictReader(io.StringIO(text))
-        return [(row["run"], row["variant"]) for row in rows if row["status"] == "done" and _is_model(row)]
+        return [
+            (row["run"], row["variant"], row["role"])
+            for row in rows
+            if row["status"] == "done" and _is_model(row)
+        ]
     except KeyError as error:
         raise UserError(f"{study.runs_table} lacks the column {error}. A sweep writes it again.") from error
 

@@ -20,6 +20,8 @@ def review_data(jobs: list[Job], say: Say) -> None:
             train, held_out, unseen = store.manifest.examples.values()
             of_tasks = f", and {unseen:,} of tasks that are held out whole" if unseen else ""
             say(f"{own[0].point.data}: {train:,} examples to train on, {held_out:,} to score on{of_tasks}.")
+            if store.manifest.shortened:
+                say(f"Of all that were read, {store.manifest.shortened:,} prompts are cut to max_characters.")
             continue
         source, tokens = own[0].point.data, format_count(store.manifest.train_tokens)
         if any(job.tokens_per_epoch == 0 for job in own):

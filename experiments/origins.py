@@ -13,7 +13,7 @@ from scaling.config import digest, nearest
 from scaling.errors import UserError
 from scaling.model.language_model import LanguageModel
 from scaling.objectives import Causal, Instruct
-from scaling.tasks import TASKS
+from scaling.tasks import stored_task
 from scaling.train.run import Store
 
 type Stores = Mapping[Data, Store]
@@ -46,28 +46,30 @@ class Origins:
         return self._outside(name)
 
     def _inside(self, point: Point) -> Origin:
-        run, recipe, store = point.run, point.run.recipe, self._stores and self._stores[point.data]
+        run, recipe, store = point.run, point.run.recipe, self._stores[point.data] if self._stores else None
         first = point.cast[0][1] if point.cast else None  # whose tokenizer it has
         parent = point.built_on.get("parent")
         before = parent.facts.flops if parent else 0
         flops = None if before is None else before + run.flops
+        tokens = parent.facts.tokens if parent and not run.steps else run.tokens  # quantizing trains nothing
         series = digest(point.variant, recipe.model, recipe.seed, run.parent, run.sources)
         return Origin(
             name=run.name(store) if store else digest(point.data, run),
-            label=f"{format_count(point.params)}/{format_count(run.tokens)}",
+            label="/".join(map(format_count, filter(None, (point.params, tokens)))),
             config=recipe.model,
             objective=recipe.objective,
             tokenizer=first.tokenizer if first else store.manifest.tokenizer if store else "",
             data=point.data,
             lineage=first.lineage if first else point.data,
-            facts=Facts(point.params, point.variant, recipe.seed, run.tokens, flops, series),
+            facts=Facts(point.params, point.variant, recipe.seed, tokens, flops, run.generation, series),
             point=point,
         )
 
     def _outside(self, name: str) -> list[Origin]:
         from experiments.models import open_models  # Orbax and the hub's client would slow every plan
 
-        return [_toy(origin) if self._rehearsal else origin for origin in map(_of_model, open_models(name))]
+        models = (model for model in open_models(name) if model.training.get("role") != "rate")
+        return [_toy(origin) if self._rehearsal else origin for origin in map(_of_model, models)]
 
 
 def _of_model(model: LanguageModel) -> Origin:
@@ -75,16 +77,17 @@ def _of_model(model: LanguageModel) -> Origin:
     variant, seed, tokens, flops = map(own.get, ("variant", "seed", "train_tokens", "train_flops"))
     series = digest(variant, seed, model.config, own.get("cast"))
     plain = Causal() if model.config.architecture == "decoder" else Instruct()
-    task = model.task and TASKS[model.task["name"]].model_validate(model.task)
     return Origin(
         name=model.identity,
         label=own.get("run", model.name),
         config=own["recipe"].model if own else model.config,
         objective=own["recipe"].objective if own else plain,
         tokenizer=model.codec.digest,
-        data=Data(task=task or None, stored=own["store"]) if own else None,
+        data=Data(task=stored_task(model.task), stored=own["store"]) if own else None,
         lineage=model,
-        facts=Facts(count_params(model.config).params, variant, seed, tokens, flops, series),
+        facts=Facts(
+            count_params(model.config).params, variant, seed, tokens, flops, own.get("generation", 0), series
+        ),
         model=model,
     )
 
@@ -97,8 +100,11 @@ def _narrowed(origins: list[Origin], runs: str) -> list[Origin]:
     kept = [origin for origin in origins if origin in longest]
     if runs == "longest":
         return kept
+    if runs == "one":  # of each variant, so that a rehearsal has them all
+        by_size = sorted(kept[::-1], key=lambda origin: origin.facts.params)
+        return [*{origin.kind: origin for origin in by_size}.values()]
     most = max(origin.facts.params for origin in kept)
-    return [origin for origin in kept if origin.facts.params == most][: 1 if runs == "one" else None]
+    return [origin for origin in kept if origin.facts.params == most]
 
 
 def _toy(origin: Origin) -> Origin:

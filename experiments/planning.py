@@ -108,12 +108,23 @@ def _timeline(
         for slot in slots + [
             Slot(trunk, range(machine.devices), 0, 0) for trunk in own if trunk in too_large
         ]:
-            cost, start = pace(slot), max(free_at[device] for device in slot.devices)
+            cost, start = (
+                _with_other_models(pace(slot), slot.trunk),
+                max(free_at[device] for device in slot.devices),
+            )
             end = start + cost.seconds(slot.trunk.steps) / 3600
             free_at[slot.devices.start : slot.devices.stop] = [end] * len(slot.devices)
             timeline[slot.trunk] = slot, cost, start, end
         free_at = [max(free_at)] * machine.devices  # each of these waits for all of the one before
     return timeline
+
+
+def _with_other_models(cost: Cost, trunk: Trunk) -> Cost:
+    """What is outside the compiled step, such as a teacher's writing, is priced at the step's FLOP/s."""
+    if not trunk.flops:
+        return cost
+    share = trunk.points[0].run.recipe.flops_per_step / trunk.program.recipe.flops_per_step
+    return cost._replace(step_seconds=cost.step_seconds * share)
 
 
 def _checkpoint_bytes(trunks: list[Trunk], machine: Machine) -> int:

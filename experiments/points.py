@@ -50,6 +50,7 @@ class Facts(NamedTuple):
     seed: int | None
     tokens: int | None
     flops: int | None  # with those of its ancestors
+    generation: int
     series: str  # equal for runs that differ in their budget alone
 
 

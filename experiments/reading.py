@@ -103,7 +103,7 @@ def _variant(name: str, defaults: Document, shared: Document, own: Document) -> 
 def _stages(
     entry: str, written: Document, study: Document, tuning: Document, corpus: CorpusConfig
 ) -> Iterator[Stage]:
-    """New weights train as the study's grid does. A parent's start from the defaults for tuning."""
+    """Students train as the study's grid does. A parent's weights start from the defaults for tuning."""
     place = f"stages.{entry}."
     axes = validate(StudyFile, {"vary": written.get("vary")}, place).vary or {}
     if math.prod(map(len, axes.values())) > MAX_ENTRIES:
@@ -112,9 +112,17 @@ def _stages(
         _require_plain(name)
         has_students = bool(own.get("sizes") or own.get("size"))
         shared = {key: study[key] for key in ("execution", "rules", "tuned_for") if key in study}
-        if has_students or own.get("inherit") is False:
-            keys = ("optimizer", "training", "ratio_range", *["model"] * has_students)
-            shared |= {key: study[key] for key in keys if key in study}
+        if has_students:
+            shared |= {
+                key: study[key] for key in ("model", "optimizer", "training", "ratio_range") if key in study
+            }
+        elif (
+            own.get("inherit") is False
+        ):  # with the tuned runs' optimizer, or the two would differ in that too
+            shared |= {
+                "optimizer": {"name": tuning["optimizer"]["name"]},
+                "training": study.get("training", {}),
+            }
         else:
             precision = {key: value for key, value in study.get("training", {}).items() if key == "precision"}
             shared |= {"optimizer": tuning["optimizer"], "training": precision}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import jax
 
@@ -41,7 +42,7 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
         )
     if any(point.execution.mesh.least_devices > machine.devices for point in points):
         say(f"execution.mesh needs more than the {machine.devices} device(s) here, so it is not rehearsed.")
-    some_of = cache(partial(_some_of, say=say))
+    some_of: Any = cache(partial(_some_of, say=say))
     tokenizers = _toy_tokenizers([variant.settings.tokenizer for variant in study.variants])
     variants = [
         _toy_variant(variant, some_of(variant.settings.corpus), tokenizer, machine)
@@ -53,11 +54,14 @@ def shrink(study: Study, points: list[Point], machine: Machine, say: Callable[[s
         replace(variant, fit=variant.fit[-1:], check=(), settings=variant.settings.replace(rate_check=()))
         for variant in variants[full:]
     ]
+    longest = max(point.run.recipe.model.longest for point in points)
     if study.stages:  # which may need longer rows than the toys train on
-        longest = max(point.run.recipe.model.longest for point in points)
         variants = [replace(one, fit=(_with_room(one.fit[0], longest),)) for one in variants]
     real = {stage.name: next(p for p in points if _is_of(p, stage)) for stage in study.stages}
     stages = (_toy_stage(stage, real[stage.name], some_of, machine) for stage in study.stages)
+    stages = (
+        replace(one, students=tuple(_with_room(own, longest) for own in one.students)) for one in stages
+    )
     return replace(study, variants=tuple(variants), stages=tuple(stages), rehearsal=True)
 
 

@@ -13,6 +13,9 @@ from experiments.study import Size, Stage
 from scaling.config import BY_RULE
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
+from scaling.objectives import Replaced, TwoWay
+from scaling.objectives.preferences.pairs import Pairwise
+from scaling.plugins import with_code
 from scaling.train.run import Recipe, Run
 
 
@@ -49,6 +52,8 @@ def _with_objective(stage: Stage, cast: Cast, size: Size) -> Size:
         raise UserError(
             f"The objective {objective.name} samples its parent as stored. Quantize in a stage before."
         )
+    if stage.settings.lora and isinstance(objective, Replaced | TwoWay):
+        raise UserError(f"LoRA adapts one stack, and the objective {objective.name} has a second.")
     if not size.has_budgets and (stage.settings.lora or not stage.inherits):
         raise UserError("New weights need a budget. Give one of tokens, tokens_per_param or flops.")
     return size.replace(objective=objective.among(cast.keys() - {"parent"}))
@@ -61,11 +66,14 @@ def _points(stage: Stage, variant: str, cast: Cast, size: Size, shapes: Shapes) 
         model = shape_of(size, first.config.vocab_size, shapes)
     else:
         model = continued(stage, first, size.objective)
-    parent = first.name if stage.inherits else None
     sources = ("tokenizer", first.tokenizer), *((role, cast[role].name) for role in ROLES if role in cast)
+    if isinstance(size.objective, Pairwise) and not stage.inherits and "writer" not in cast:
+        sources += (("writer", first.name),)  # it gives no weights, but may still write the pairs
+    task = data.examples and data.examples.task  # whose checker may be a plugin's
+    ancestry = {"parent": first.name, "generation": first.facts.generation + 1} if stage.inherits else {}
     seeds = stage.settings.seeds or [first.facts.seed or 0]
     for seed, (recipe, steps) in product(seeds, _lengths(stage, cast, size, model)):
-        run = Run(recipe=recipe.replace(seed=seed), steps=steps, parent=parent, sources=sources)
+        run = Run(recipe=with_code(recipe.replace(seed=seed), task), steps=steps, sources=sources, **ancestry)
         point = Point(
             variant, "fit", run, data, size.execution, False, cast=(*cast.items(),), entry=stage.entry
         )

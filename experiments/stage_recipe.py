@@ -6,7 +6,6 @@ from scaling.config import BY_RULE, given
 from scaling.errors import UserError
 from scaling.model.config import ModelConfig
 from scaling.objectives import Objective
-from scaling.plugins import with_code
 from scaling.train.run import Recipe
 
 LORA_RATE = 10  # times that of tuning every weight (Biderman et al. 2024)
@@ -27,7 +26,7 @@ def stage_recipe(stage: Stage, cast: Cast, size: Size, model: ModelConfig, token
         rules = rules.replace(rate_factor=rules.rate_factor * share)
         training = training.replace(warmup_tokens=given(training.warmup_tokens, warmup))
     optimizer, training = rules.apply(model, size.optimizer, training, tokens_per_param)
-    recipe = Recipe(
+    return Recipe(
         objective=size.objective,
         model=model,
         optimizer=optimizer,
@@ -37,7 +36,6 @@ def stage_recipe(stage: Stage, cast: Cast, size: Size, model: ModelConfig, token
         quantize=settings.quantize,
         cast=_others(cast, size.objective, model, stage.inherits),
     )
-    return with_code(recipe)
 
 
 def continued(stage: Stage, parent: Origin, objective: Objective) -> ModelConfig:

@@ -33,7 +33,10 @@ def prepare_store(data: Data, folder: StudyFolder, corpora: dict[str, str], prog
     """Returns the name of the store within the folder's data."""
     corpus, tokenizer, task = data.corpus, data.tokenizer, data.task
     if data.stored:
-        home = folder.data / (source := epath.Path(data.stored)).name
+        manifest = read_record((source := epath.Path(data.stored)) / MANIFEST)
+        home = (
+            folder.data / f"{manifest['corpus']}-{manifest['tokenizer']}"
+        )  # its own name is of its settings
         if not _manifest(home):
             _copy(source, home)
         return home.name

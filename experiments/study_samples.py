@@ -1,6 +1,5 @@
 """The last stage of a sweep: the models of variants with a `think` section attempt their task."""
 
-from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -12,7 +11,7 @@ from experiments.progress import Progress
 from experiments.samples_table import HEADER, open_samples
 from experiments.study import Study
 from experiments.thinker import Thinker
-from experiments.thinking import best_verifier, is_verifier
+from experiments.thinking import is_verifier, verifier_finder
 from experiments.workers import Worker
 from scaling.config import digest
 from scaling.errors import UserError
@@ -43,7 +42,7 @@ def _sample(study: Study, folder: StudyFolder, progress: Progress) -> None:
     """Each run keeps its own samples, and samples.csv is derived from them."""
     settings = {variant.name: variant.settings for variant in study.variants}
     models, lines = open_models(folder.root), [HEADER.decode()]
-    verifier_for = cache(partial(best_verifier, models))
+    verifier_for = verifier_finder(models)
     for model in writers(models):
         own = settings.get(model.training["variant"])  # a later stage has no section `think`
         if own and own.think and own.task and not is_verifier(model):

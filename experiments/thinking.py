@@ -1,7 +1,7 @@
 """`think`: draws and checks the replies of a model, or of all of a study's, to a task."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def think(
         raise UserError(f"{verifier} is no verifier: train one with the objective `verify` or `reward`.")
     if all(map(is_verifier, models)):
         raise UserError(f"{model} is a verifier. Give it as --verifier, beside a model that it is to judge.")
-    thinkers, verifier_for = [], cache(partial(best_verifier, judges or models))
+    thinkers, verifier_for = [], verifier_finder(judges or models)
     for one in writers([one for one in models if not is_verifier(one)]):
         own = task_for(one, task, task_settings or {})
         judge = verifier_for(own, required=bool(judges) and own.form == "chain")
@@ -61,6 +61,11 @@ def think(
 
 def is_verifier(model: LanguageModel) -> bool:
     return model.training.get("objective") in VERIFIERS
+
+
+def verifier_finder(models: Sequence[LanguageModel]) -> Callable[..., AnyVerifier | None]:
+    """`best_verifier` of these. Models that attempt one task share it, so its weights are read once."""
+    return cache(partial(best_verifier, models))
 
 
 def best_verifier(models: Sequence[LanguageModel], task: Task, required: bool = False) -> AnyVerifier | None:

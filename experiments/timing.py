@@ -62,7 +62,8 @@ def measured_pace(machine: Machine) -> Pace:
     @cache
     def cost(program: Program, devices: int, held_out_bytes: int) -> Cost:
         if not program.recipe.trains:
-            return Cost(0, 0, None, fitting_layouts(*program, machine._replace(devices=devices))[0])
+            layout = fitting_layouts(*program, machine._replace(devices=devices))[0]
+            return Cost(0, 0, program.recipe.memory.step_bytes(layout), layout)
         trainer = compile_trainer(*program, machine._replace(devices=devices))
         return measure(trainer, round(held_out_bytes / bytes_per_token(program.recipe.model.vocab_size)))
 

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -43,10 +43,6 @@ type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    if TYPE_CHECKING:  # which cannot see that a frozen model is hashable
-
-        def __hash__(self) -> int: ...
-
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
@@ -64,6 +60,9 @@ class Config(BaseModel):
             if isinstance(field.default, Config):
                 keys += [f"{name}.{key}" for key in field.default.dotted_keys()]
         return keys
+
+    def at_defaults(self, *keys: str) -> Self:
+        return self.replace(**{key: type(self).model_fields[key].default for key in keys})
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

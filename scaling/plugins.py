@@ -71,12 +71,13 @@ def code_of(kind: str, name: str) -> tuple[str, ...]:
     return (_code[kind, name],) if (kind, name) in _code else ()
 
 
-def with_code(recipe: Recipe) -> Recipe:
+def with_code(recipe: Recipe, task: Generated | None = None) -> Recipe:
     """So that an edit to a plugin gives new runs, and never shows the old ones' losses as its own."""
     used = {
         "block": recipe.model.block,
         "objective": recipe.objective.name,
         "optimizer": recipe.optimizer.name,
+        "task": task.name if task else "",
     }
     return recipe.replace(code=sum((code_of(*each) for each in used.items()), ()))
 

@@ -46,7 +46,7 @@ class _Open:
 class _Schedule:
     def __init__(self, engine: Engine, requests: Sequence[Request], sampling: Sampling) -> None:
         self._engine, self._seed, self._endings = engine, sampling.seed, Endings(engine.model, sampling)
-        self._pick = _picker(sampling.choice)
+        self._pick = _picker(sampling.choice)  # pyright: ignore[reportArgumentType]
         limit = max(self._endings.limit(request.prompt) for request in requests)
         each = max(len(request.numbers) for request in requests)
         self._batch = Batch(engine, [request.prompt for request in requests], each, limit)

@@ -33,13 +33,7 @@ def _obstacles(model: LanguageModel) -> list[str]:
     found = [f"{key}={used[key]}" for key in ("architecture", "block", "shared_layers") if key in used]
     if model.config.positions == "relative":
         found.append("positions=relative")
-    objective = _objective(model)
-    if (
-        not objective.writes
-        or objective.masks_attention
-        or objective.architecture != "decoder"
-        or objective.build is not Objective.build
-    ):
+    if not _objective(model).continues_text():
         found.append(f"objective={model.training['objective']}")
     return found
 

@@ -85,8 +85,7 @@ class LanguageModel:
     config: ModelConfig
     codec: TextCodec
     read_weights: Callable[[], Arrays]  # in their stored type; a study's would not all fit at once
-    # Of one of our runs: run, variant, seed, objective, recipe, cast, store, train_tokens, and train_flops
-    # with those of its ancestors, if they are known.
+    # Of one of our runs, as `run_model` lists them: its variant, its recipe, its tokens and so on.
     training: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None  # the settings of the generated task that it was trained on
 

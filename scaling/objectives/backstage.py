@@ -1,6 +1,7 @@
 """What an objective may ask of the run that it is part of, outside the compiled step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,7 +38,7 @@ class Backstage(Protocol):
         """The "parent", and the models in other roles."""
         ...
 
-    @property
+    @cached_property
     def codec(self) -> TextCodec: ...
 
     def note(self, message: str) -> None:

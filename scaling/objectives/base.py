@@ -60,6 +60,12 @@ class Objective(Config):
         """In one example, each as long as the context."""
         return 1
 
+    @classmethod
+    def continues_text(cls) -> bool:
+        """Whether a decoder that it has trained writes from left to right, as a plain network."""
+        plain = cls.build is Objective.build and not cls.masks_attention
+        return plain and cls.writes and cls.architecture == "decoder"
+
     def adapt(self, model: ModelConfig) -> ModelConfig:
         """The model as a study gives it, made fit for this objective or refused. The dial comes after.
 

@@ -82,7 +82,7 @@ class BestOfN(Preferring):
         return store.start.tokens
 
     def compiled_part(self) -> Self:
-        return type(self)()
+        return self.at_defaults("max_tokens", "n", "draws")
 
     def columns(self) -> dict[str, Any]:
         return {"best_of": self.n}

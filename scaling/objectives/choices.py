@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from scaling.accounting.flops import causal_pairs, forward_flops, head_flops
+from scaling.data.examples.encoding import Marked
+from scaling.data.examples.replies import as_rows
 from scaling.model.network import Network
 from scaling.objectives.backstage import Backstage, Table
 from scaling.train.state import TrainState
@@ -18,11 +20,10 @@ type Ids = Sequence[int]
 
 def answer_rows(pairs: Sequence[tuple[Ids, Ids]], context: int) -> Table:
     """A row for each prompt and answer. Only the answer is scored."""
-    tokens, scored = np.zeros((len(pairs), context + 1), np.int32), np.zeros((len(pairs), context), bool)
-    for row, (prompt, answer) in enumerate(pairs):
-        end = len(prompt) + len(answer)
-        tokens[row, :end], scored[row, len(prompt) - 1 : end - 1] = [*prompt, *answer], True
-    return {"tokens": tokens, "scored": scored}
+    marked = [
+        Marked([*prompt, *answer], [False] * len(prompt) + [True] * len(answer)) for prompt, answer in pairs
+    ]
+    return as_rows(marked, context)
 
 
 def likelihoods(

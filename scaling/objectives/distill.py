@@ -32,9 +32,7 @@ TOY_PROMPT_TOKENS = 4
 class Distill(Causal):
     name: str = "distill"
     target: Literal["soft", "logits", "text"] = "soft"
-    temperature: Annotated[float, Field(ge=0, le=100)] = (
-        1.0  # of soft targets, or at which the teacher writes
-    )
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0  # of soft targets, or of the teacher's writing
     hard_weight: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of the loss on the text's own tokens
     prompt_tokens: Count = 8
 
@@ -63,8 +61,7 @@ class Distill(Causal):
         return super().among(set(roles) - {"teacher"})
 
     def require_suits(self, role: str, trained_by: Objective, other: ModelConfig) -> None:
-        plain = type(trained_by).build is Objective.build and not trained_by.masks_attention
-        if not (other.architecture == "decoder" and plain and trained_by.writes):
+        if other.architecture != "decoder" or not trained_by.continues_text():
             raise UserError(
                 "A teacher must be a causal decoder that predicts the next token. This one has the "
                 f"architecture {other.architecture} and the objective {trained_by.name}."

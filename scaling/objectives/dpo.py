@@ -51,7 +51,7 @@ class Dpo(Pairwise):
         )
 
     def compiled_part(self) -> Self:
-        return type(self)(beta=self.beta)
+        return super().compiled_part().at_defaults("samples")
 
     def toy(self) -> Self:
         return super().toy().replace(samples=min(self.samples, 4))

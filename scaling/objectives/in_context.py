@@ -21,7 +21,7 @@ from scaling.objectives.base import Batch, Loss, Objective
 from scaling.objectives.causal import Causal
 from scaling.objectives.choices import answer_rows, likelihoods
 from scaling.objectives.demonstrations import Question, questions_of
-from scaling.tasks import TASKS, Generated, Problem
+from scaling.tasks import Generated, Problem, stored_task
 from scaling.tasks.answers import final_answer, normalise
 from scaling.tasks.lookup import Lookup
 from scaling.train.state import TrainState
@@ -63,7 +63,7 @@ class InContext(Objective):
         return self
 
     def prepare(self, store: ExampleStore, backstage: Backstage) -> Exam:
-        task = TASKS[own["name"]].model_validate(own) if (own := store.manifest.task) else None
+        task = stored_task(store.manifest.task)
         separator = "" if isinstance(task, Lookup) else self.separator  # its labels end with their own
         questions = list(questions_of(store, task, self.shots, self.shuffled, backstage.seed))
         posed = [one for question in questions if (one := self._pose(question, separator, backstage))]
@@ -164,7 +164,7 @@ class InContext(Objective):
         return len(store.posed) * model.context
 
     def compiled_part(self) -> Self:
-        return type(self)()
+        return self.at_defaults(*InContext.model_fields)
 
     def columns(self) -> dict[str, Any]:
         return {"shots": self.shots, "shuffled": self.shuffled, "method": self.method}

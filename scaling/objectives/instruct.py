@@ -1,6 +1,6 @@
 """Instruction tuning: next-token prediction on replies. Their prompts are read, and not scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from statistics import fmean
 from typing import Any, Self
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, PyTree
 from scaling.accounting.adapters import Reach
 from scaling.accounting.flops import TRAINING_PASSES, causal_pairs, encoder_decoder_flops, forward_flops
 from scaling.config import Count, CountOrZero
-from scaling.data.examples.example import Example, with_replies
+from scaling.data.examples.example import with_replies
 from scaling.data.examples.overlap import overlap_scores
 from scaling.data.examples.packing import Piece, as_arrays, blank_rows, packed
 from scaling.data.examples.store import PARTS, ExampleStore
@@ -60,7 +60,7 @@ class Instruct(LaidOut):
     def lay_out(self, store: ExampleStore, backstage: Backstage) -> Rows:
         room, tables, counts = self._room(backstage.model), {}, {}
         for part in PARTS:
-            pieces = list(self._pieces(getattr(store, part), backstage))
+            pieces = list(self._pieces(store, part, backstage))
             kept = [piece for piece in pieces if piece.tokens.size]
             if pieces and not kept:
                 raise UserError(
@@ -162,10 +162,11 @@ class Instruct(LaidOut):
         target, source = self._room(backstage.model)
         return Translating(backstage, target) if source else Continuing(backstage, self.reply_tokens)
 
-    def _pieces(self, examples: Sequence[Example], backstage: Backstage) -> Iterator[Piece]:
+    def _pieces(self, store: ExampleStore, part: str, backstage: Backstage) -> Iterator[Piece]:
+        """Only the last reply of a held-out conversation is scored: others may share its earlier turns."""
         responder = self._responder(backstage)
-        for example in map(with_replies, examples):
+        for example in map(with_replies, getattr(store, part)):
             try:
-                yield responder.piece(example)
+                yield responder.piece(example, earlier_turns=part == "train")
             except UserError as error:
                 raise UserError(f"{example.place}: {error}") from error

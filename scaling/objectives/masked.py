@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt
 
+from scaling.accounting.adapters import Reach
 from scaling.accounting.flops import TRAINING_PASSES, head_flops, stack_flops
 from scaling.accounting.params import ParamCounts, count_params
 from scaling.config import Fraction
@@ -125,6 +126,9 @@ class Masked(Packed):
         stack = stack_flops(model, model.context, model.context**2)
         sentence = self.next_sentence * 2 * model.width * (model.width + 1)
         return TRAINING_PASSES * (stack + head_flops(model, how_many(model.context, self.rate)) + sentence)
+
+    def reach(self, model: ModelConfig) -> Reach:
+        return Reach(model.context, how_many(model.context, self.rate))
 
     def _paired(self, own: Windows, stream: UInt[np.ndarray, " tokens"], seed: int) -> Pairs:
         """The other window is drawn by the row's lot, so it is as fresh or as static as the masks."""

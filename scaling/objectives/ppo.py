@@ -154,7 +154,7 @@ class Ppo(Preferring):
         return len(store.prompts) * model.context
 
     def compiled_part(self) -> Self:
-        return type(self)(minibatches=self.minibatches, clip=self.clip, value_weight=self.value_weight)
+        return self.at_defaults("max_tokens", "epochs", "kl_penalty", "gae_lambda", "samples")
 
     def toy(self) -> Self:
         return super().toy().replace(samples=min(self.samples, 4))

@@ -5,6 +5,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from scaling.accounting.adapters import Reach
 from scaling.accounting.flops import TRAINING_PASSES, causal_pairs, head_flops, stack_flops
 from scaling.config import Fraction
 from scaling.model.config import ModelConfig
@@ -36,6 +37,9 @@ class Prefix(Packed):
 
     def represent(self, network: Network, tokens: Tokens, real: Bool[Array, "rows time"]) -> Hidden:
         return network(tokens, real[:, None])
+
+    def reach(self, model: ModelConfig) -> Reach:
+        return Reach(model.context, model.context - self.unscored(model.context))
 
     def flops_per_example(self, model: ModelConfig) -> int:
         first = self.unscored(model.context)

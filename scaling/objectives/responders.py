@@ -27,8 +27,8 @@ class Continuing:
     def __init__(self, backstage: Backstage, longest_reply: int) -> None:
         self._backstage, self._model, self._longest = backstage, backstage.model, longest_reply
 
-    def piece(self, example: Example) -> Piece:
-        marked = encode_example(self._backstage.codec, example.prompt, example.replies[0])
+    def piece(self, example: Example, earlier_turns: bool = False) -> Piece:
+        marked = encode_example(self._backstage.codec, example.prompt, example.replies[0], earlier_turns)
         return continued(marked, self._model.context)
 
     def prompt(self, example: Example) -> list[int]:
@@ -56,7 +56,7 @@ class Translating:
         settings = json.loads(backstage.codec.files().get("config.json", "{}"))
         self._start = settings.get("decoder_start_token_id", self._end)
 
-    def piece(self, example: Example) -> Piece:
+    def piece(self, example: Example, earlier_turns: bool = False) -> Piece:
         source, target = map(self._tokenizer.encode, (plain_text(example.prompt), example.replies[0]))
         return answered(source, target, self._start, self._end, self._room)
 

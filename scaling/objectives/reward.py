@@ -1,6 +1,6 @@
 """A reward model: one number for a whole reply, higher for the one that was chosen (Stiennon et al. 2020)."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -28,9 +28,6 @@ class Reward(Pairwise):
 
     def reach(self, model: ModelConfig) -> Reach:
         return super().reach(model)._replace(head=0)
-
-    def compiled_part(self) -> Self:
-        return type(self)()
 
 
 def reward_of(network: Network, tokens: Tokens, scored: Scored) -> Float[Array, " rows"]:

@@ -12,7 +12,7 @@ from scaling.tasks.lookup import Lookup
 from scaling.tasks.modular import Modular
 from scaling.tasks.multiplication import Multiplication
 
-__all__ = ["TASKS", "Generated", "GeneratedTask", "Problem", "Task", "Verdict"]
+__all__ = ["TASKS", "Generated", "GeneratedTask", "Problem", "Task", "Verdict", "stored_task"]
 
 TASKS: dict[str, type[Generated]] = {
     "modular": Modular,
@@ -20,6 +20,11 @@ TASKS: dict[str, type[Generated]] = {
     "multiplication": Multiplication,
     "lookup": Lookup,
 }
+
+
+def stored_task(settings: dict[str, Any] | None) -> Generated | None:
+    """As a store or a model records it."""
+    return TASKS[settings["name"]].model_validate(settings) if settings else None
 
 
 def _named_task(settings: Any, info: ValidationInfo) -> Any:

@@ -73,6 +73,12 @@ class RunBackstage:
         converses = isinstance(self.store, ExampleStore) and self.store.manifest.conversations
         return codec.with_template() if converses and self.model.architecture == "decoder" else codec
 
+    @property
+    def heritage(self) -> dict[str, int | None]:
+        """Kept with the run, since its parent may be gone by the time it is read."""
+        keys = ("tokens", "flops") if self.run.parent else ()
+        return {f"parent_{key}": self.cast["parent"].training.get(f"train_{key}") for key in keys}
+
     def note(self, message: str) -> None:
         self.on_note(message)
 
@@ -98,7 +104,11 @@ class RunBackstage:
         return state._replace(weights=weights, frozen=frozen)
 
     def kept(self, key: object, make: Callable[[], Table]) -> Table:
-        path = self.folder.root / "derived" / f"{digest(NUMERICS_VERSION, key)}.safetensors"
+        path = (
+            self.folder.root
+            / "derived"
+            / f"{digest(NUMERICS_VERSION, key, *self.run.recipe.code)}.safetensors"
+        )
         with _making.setdefault(str(path), RLock()):
             if from_leader(path.exists):
                 return safetensors.numpy.load(path.read_bytes())

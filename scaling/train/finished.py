@@ -86,6 +86,15 @@ class FinishedRun:
         return [self._record["parent"], *self._record.get("sources", ())]
 
     @property
+    def generation(self) -> int:
+        return self._record.get("generation", 0)
+
+    @property
+    def tokens(self) -> int | None:
+        """Those of its own training or, if it only quantized, of its parent's."""
+        return self.result.tokens if self.recipe.trains else self._record["parent_tokens"]
+
+    @property
     def flops(self) -> int | None:
         """With those of its parents, if they are known."""
         earlier = self._record.get("parent_flops", 0)

@@ -57,14 +57,13 @@ class Loop:
         """
         folder, trunk = RunFolder(self.root, run.name(self.store)), run.trunk_name(self.store)
         shelves = Shelves(run, self.root / "trunks" / trunk if share_trunk else folder.checkpoints, folder)
+        backstage = RunBackstage(run, folder, self.store, self.trainer, cast or {}, watcher.note)
         if is_leader():
             text = {"corpus": self.store.manifest.corpus, "tokenizer": self.store.manifest.tokenizer}
-            earlier = (
-                {"parent_flops": cast["parent"].training.get("train_flops")} if cast and run.parent else {}
+            write_record(
+                folder.config, {"trunk": trunk, **text, **backstage.heritage, **run.model_dump(mode="json")}
             )
-            write_record(folder.config, {"trunk": trunk, **text, **earlier, **run.model_dump(mode="json")})
 
-        backstage = RunBackstage(run, folder, self.store, self.trainer, cast or {}, watcher.note)
         data = run.recipe.objective.prepare(self.store, backstage)
         state, history = backstage.first_state(), History()
         if start := from_leader(partial(shelves.best_start, watcher.say)):
@@ -154,7 +153,9 @@ class Loop:
                 reason, scores, positions = "the held-out loss was not finite", {}, {}
             examining = int(scores.pop("flops", 0))
             if not recipe.trains:  # then scoring is all its work
-                each = objective.scoring_flops(recipe.model) + sum(recipe.cast_flops.values())
+                each = objective.scoring_flops(recipe.model) + sum(
+                    recipe.cast_flops[r] for r in recipe.frozen_cast
+                )
                 tokens = epoch = int(loss.metrics["tokens"])
                 flops = len(jax.tree.leaves(examples)[0]) * each + examining
         result = Result(

@@ -102,6 +102,7 @@ class Run(Config):
     recipe: Recipe
     steps: CountOrZero
     parent: str | None = None  # the name of the model whose weights this one starts from
+    generation: int = later(0)  # how many runs in a row have started from another's weights
     sources: tuple[tuple[str, str], ...] = later(())  # the names of its tokenizer and its cast, by role
 
     @property
@@ -111,8 +112,8 @@ class Run(Config):
 
     @property
     def order_seed(self) -> int:
-        """On the same data, a child must not meet its parent's batches again in the same order."""
-        return self.recipe.seed ^ 2**30 if self.parent else self.recipe.seed
+        """On the same data, a child must not meet its ancestors' batches again in the same order."""
+        return self.recipe.seed ^ (2**30 // self.generation) if self.generation else self.recipe.seed
 
     @property
     def tokens(self) -> int:

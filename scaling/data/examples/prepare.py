@@ -1,7 +1,9 @@
 """Reads examples, and parts them into those to train on and those to score on."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from etils import epath
 
@@ -25,9 +27,11 @@ BUILT_IN: dict[str, Callable[[ExamplesConfig], Sides]] = {
 
 def build_examples(config: ExamplesConfig, folder: epath.Path) -> None:
     fingerprint = examples_fingerprint(config)
-    train, held_out = ([_shortened(one, config.max_characters) for one in side] for side in _read(config))
+    whole = _read(config)
+    train, held_out = ([_shortened(one, config.max_characters) for one in side] for side in whole)
+    shortened = sum(map(operator.ne, chain(*whole), [*train, *held_out]))
     parts = [train, held_out, []] if config.task else _parted(train, held_out, config)
-    write_examples(parts, folder, fingerprint, config.task and config.task.model_dump(mode="json"))
+    write_examples(parts, folder, fingerprint, config.task and config.task.model_dump(mode="json"), shortened)
 
 
 def examples_fingerprint(config: ExamplesConfig) -> str:
@@ -56,9 +60,9 @@ def _read(config: ExamplesConfig) -> Sides:
     else:
         names = ", ".join(BUILT_IN_PREFIX + name for name in BUILT_IN)
         raise UserError(f"There are no examples {config.source}. Those built in are {names}.")
-    return train, read_examples(
-        config.held_out_source, config.task_field
-    ) if config.held_out_source else held_out
+    if config.held_out_source:
+        held_out = read_examples(config.held_out_source, config.task_field)
+    return train, held_out
 
 
 def _parted(source: list[Example], scored: list[Example], config: ExamplesConfig) -> list[list[Example]]:
@@ -77,13 +81,20 @@ def _parted(source: list[Example], scored: list[Example], config: ExamplesConfig
     if not (held_out := [one for one in scored if one.task not in config.held_out_tasks]):
         raise UserError(f"held_out_tasks leaves {config.held_out_source or config} no other task to score.")
     taken = set(map(_lot, [*held_out, *unseen]))
-    train, most = [one for one in source if _lot(one) not in taken], config.evaluation_examples
+    train, most = [one for one in source if taken.isdisjoint(_turn_lots(one))], config.evaluation_examples
     return [train[: config.max_examples], held_out[:most], sorted(unseen, key=_lot)[:most]]
 
 
 def _lot(example: Example) -> str:
     """It looks random, and is the same for prompts that differ only in their white space."""
     return digest(plain_text(example.prompt).split())
+
+
+def _turn_lots(example: Example) -> list[str]:
+    """Of every prompt that it answers. An earlier turn may be the reply that another example is scored on."""
+    turns = [] if isinstance(example.prompt, str) else example.prompt
+    earlier = [turns[:at] for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+    return [_lot(example), *(_lot(Example(prompt)) for prompt in earlier)]
 
 
 def _require_tasks(config: ExamplesConfig, tasks: set[str]) -> None:

@@ -23,6 +23,7 @@ class ExamplesManifest:
     examples: dict[str, int]  # in each part
     conversations: bool
     task: dict[str, Any] | None = None
+    shortened: int = 0  # prompts, by max_characters
     tokenizer: str = ""  # none: a run takes its parent's
 
 
@@ -51,7 +52,11 @@ class ExampleStore:
 
 
 def write_examples(
-    parts: Sequence[Sequence[Example]], folder: epath.Path, fingerprint: str, task: dict[str, Any] | None
+    parts: Sequence[Sequence[Example]],
+    folder: epath.Path,
+    fingerprint: str,
+    task: dict[str, Any] | None,
+    shortened: int = 0,
 ) -> None:
     """The manifest is written last, so a folder without one is unfinished and is simply built again."""
     for name, examples in zip(PARTS, parts, strict=True):
@@ -64,5 +69,6 @@ def write_examples(
         examples=dict(zip(PARTS, map(len, parts), strict=True)),
         conversations=any(not isinstance(one.prompt, str) for examples in parts for one in examples),
         task=task,
+        shortened=shortened,
     )
     write_record(folder / MANIFEST, asdict(manifest))

@@ -22,7 +22,7 @@ class Preferring(Objective):
 
     def require_suits(self, role: str, trained_by: Objective, other: ModelConfig) -> None:
         rewards = trained_by.name == "reward"
-        writes = trained_by.writes and not trained_by.masks_attention and other.architecture == "decoder"
+        writes = trained_by.continues_text() and other.architecture == "decoder"
         wanted, suits = {
             "reward": ("a reward model", rewards),
             "judge": ("a reward model or a causal language model", rewards or writes),

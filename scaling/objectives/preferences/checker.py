@@ -7,7 +7,7 @@ from scaling.data.examples.example import Example, plain_text
 from scaling.data.examples.replies import Reply
 from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
-from scaling.tasks import TASKS, Problem, Task
+from scaling.tasks import Problem, Task, stored_task
 from scaling.tasks.questions import Questions
 
 
@@ -25,5 +25,4 @@ def checker_of(store: ExampleStore, example: Example) -> Callable[[Reply], bool]
 
 @cache
 def _task(store: ExampleStore) -> Task:
-    own = store.manifest.task
-    return TASKS[own["name"]].model_validate(own) if own else Questions(source="")
+    return stored_task(store.manifest.task) or Questions(source="")

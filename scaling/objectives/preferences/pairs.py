@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 
 
 class Pairwise(Preferring, LaidOut):
-    draws: Count = Field(4, ge=2)  # for each prompt, of which the best and the worst make its pair
+    draws: Count = Field(default=4, ge=2)  # for each prompt, of which the best and the worst make its pair
     break_ties: bool = later(False)  # for the shorter reply: the toy of a rehearsal may never be right
 
     roles: ClassVar[set[str]] = {"judge", "writer"}
@@ -94,7 +94,7 @@ class Pairwise(Preferring, LaidOut):
 
         (held_out, held_out_cut, _), (train, cut, flops) = rows("held_out"), rows("train")
         kept, scored = len(train["tokens"]), len(held_out["tokens"])
-        counts = {"pairs": kept, "pairs_held_out": scored, "pairs_cut": cut + held_out_cut}
+        counts: dict[str, float] = {"pairs": kept, "pairs_held_out": scored, "pairs_cut": cut + held_out_cut}
         dropped = len(store.train) + len(store.held_out) - kept - scored
         return Rows(train, held_out, counts | {"pairs_dropped": dropped, "data_flops": flops})
 
@@ -133,6 +133,9 @@ class Pairwise(Preferring, LaidOut):
 
     def scores(self, loss: Loss, store: Prepared) -> dict[str, float]:
         return super().scores(loss, store) | {"pair_accuracy": float(loss.metrics["right"] / loss.weight)}
+
+    def compiled_part(self) -> Self:
+        return self.at_defaults("max_tokens", "draws", "break_ties")
 
     def toy(self) -> Self:
         return super().toy().replace(draws=min(self.draws, 4), break_ties=True)
