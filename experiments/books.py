@@ -104,7 +104,7 @@ class Books:
         if row["status"] == "diverged":
             return self.progress.say(f"{ended} diverged: {row['reason']}")
         speed = f"{format_count(row['tokens_per_second'])} tokens/s, " if "tokens_per_second" in row else ""
-        pace = f"{speed}{row['attention']} attention; {clock(self.progress.seconds_left)} left"
+        pace = f"{speed}{row['attention']} attention; {clock(self.progress.seconds_left)} of steps left"
         epochs = row["tokens"] / (row["unique_tokens"] or math.inf)
         repeats = f", after {epochs:.1f} epochs" if job.point.cast and epochs > 1 else ""
         self.progress.say(f"{ended}: loss {row['loss']:.4f}{repeats} ({pace})")

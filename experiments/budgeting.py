@@ -1,6 +1,7 @@
 """The best model that so many dollars, hours or FLOPs can train, from the runs of a sweep."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -19,26 +20,18 @@ from scaling.errors import UserError
 @dataclass(frozen=True, repr=False)
 class Budget(Summarised):
     models: pd.DataFrame  # a forecast's columns, with hours and dollars
-    hardware: Hardware
     forecast: analysis.Forecast
+    notes: list[str]
 
     def summary(self) -> list[Block]:
         table, *account = self.forecast.summary()
         assert isinstance(table, pd.DataFrame)
-        hours, dollars = self.models["hours"].map("{:,.1f}".format), self.models["dollars"].map(format_count)
-        return [table.assign(hours=hours, dollars=dollars), self._assumption, *account]
+        costs = {key: self.models[key].map("{:,.2f}".format) for key in ("hours", "dollars")}
+        return [table.assign(**costs), *self.notes, *account]
 
     def to_dict(self) -> dict[str, Any]:
         found = self.forecast.to_dict()
-        return found | {"predictions": records(self.models), "notes": [self._assumption, *found["notes"]]}
-
-    @property
-    def _assumption(self) -> str:
-        own = self.hardware
-        return (
-            f"On {own.devices or 1} x {own.name}, assuming {own.mfu:.0%} MFU and "
-            f"${own.chip.dollars_per_hour:.2f} a device-hour. `scaling plan` checks that such a model fits."
-        )
+        return found | {"predictions": records(self.models), "notes": [*self.notes, *found["notes"]]}
 
 
 def budget(
@@ -68,6 +61,21 @@ def budget(
     flops = flops or [flops_an_hour * own for own in hours or [sum_ / dollars_an_hour for sum_ in dollars]]
     forecast = analysis.predict(table, flops=flops, unique_tokens=unique_tokens, **reading)
     taken = forecast.predictions["flops"] / flops_an_hour
-    return Budget(
-        forecast.predictions.assign(hours=taken, dollars=taken * dollars_an_hour), machine, forecast
-    )
+    notes = [
+        f"On {devices} x {machine.name}, assuming {machine.mfu:.0%} MFU and ${chip.dollars_per_hour:.2f} a "
+        "device-hour. `scaling plan` checks that such a model fits.",
+        *_doubts(forecast, knows_corpus=bool(unique_tokens)),
+    ]
+    return Budget(forecast.predictions.assign(hours=taken, dollars=taken * dollars_an_hour), forecast, notes)
+
+
+def _doubts(forecast: analysis.Forecast, knows_corpus: bool) -> Iterator[str]:
+    largest = forecast.predictions.max()
+    if not knows_corpus:
+        yield (
+            f"The forecast takes all {format_count(largest['tokens'])} tokens to be new text. If your "
+            "corpus has fewer, give its size as --unique-tokens: repeats are worth less."
+        )
+    with suppress(analysis.AnalysisError):
+        if (found := analysis.approaches(forecast.forecaster.runs, flops=largest["flops"])).disagree:
+            yield f"{found.verdict} `scaling optimal` shows them."

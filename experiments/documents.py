@@ -1,5 +1,7 @@
 """Studies as nested dicts: parsing them, and laying one over another."""
 
+import io
+import json
 import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -53,6 +55,13 @@ def parse_yaml(text: str | Path) -> Any:
     return document
 
 
+def as_yaml(document: Document) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.representer.sort_base_mapping_type_on_output = False  # the variants' order numbers the trunks
+    yaml.dump(json.loads(json.dumps(document, default=str)), text)
+    return text.getvalue()
+
+
 def _values(node: Any, depth: int) -> Iterator[Any]:
     yield node
     if depth and isinstance(node, dict | list):
@@ -64,6 +73,10 @@ def parse_override(override: str) -> Document:
     key, equals, text = map(str.strip, override.partition("="))
     if not equals:
         raise UserError(f"An override looks like key=value, and '{override}' does not.")
+    if key.partition(".")[0] in NAMED and key.count(".") < 2 and parse_yaml(text) is None:
+        raise UserError(
+            f"'{override}' would change nothing. To run some and not others, set only=[NAME, NAME]."
+        )
     is_path = key.endswith(tuple(PATH_KEYS)) and "vary." not in key and not text.startswith("{")
     return {key: text if is_path else parse_yaml(text)}  # YAML would misread *.txt
 

@@ -39,6 +39,8 @@ def status(out: epath.PathLike) -> Status:
                 run |= {"status": result.status, "reason": result.reason, "loss": result.scores.get("loss")}
             elif run["run"] in live:
                 run |= {"status": "running"} | live[run["run"]]
+            else:
+                run["reason"] = "paused"
     states = [run["status"] for run in runs]
     return Status(
         *map(states.count, ("done", "running", "diverged", "pending")),

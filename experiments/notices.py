@@ -10,6 +10,8 @@ from scaling.data.examples.store import ExampleStore
 from scaling.errors import UserError
 from scaling.train.layout import Machine
 
+SCORED_QUICKLY = 500_000  # tokens
+
 type Say = Callable[[str], None]
 
 
@@ -28,6 +30,8 @@ def review_data(jobs: list[Job], say: Say) -> None:
             raise UserError(f"The corpus {source} is too small: its {tokens} tokens do not fill one context.")
         held_out = format_count(store.manifest.held_out_tokens)
         say(f"{source}: {tokens} tokens to train on, and {held_out} held out to score on.")
+        if store.manifest.held_out_tokens > max(SCORED_QUICKLY, *(job.point.run.tokens for job in own)):
+            say("Each run is scored on more tokens than it trains on. corpus.evaluation_bytes sets that.")
         if lost := store.manifest.lost_text:
             say(
                 f"Its tokenizer loses text: {lost}. What is lost need not be predicted, "

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from experiments.clock import clock
 
-DRAW_SECONDS, LOG_SECONDS = 0.2, 60
+DRAW_SECONDS, LOG_SECONDS = 0.2, 20
 TIMED_STEPS = 10  # before a run's pace is believed
 
 
@@ -37,6 +37,8 @@ class Training:
 
     @property
     def note(self) -> str:
+        if self.step == self.steps:
+            return "scoring"
         return (
             "starting" if self.loss is None else f"step {self.step:,} of {self.steps:,}, loss {self.loss:.3f}"
         )

@@ -35,7 +35,7 @@ def read_study(source: StudySource, overrides: Overrides = (), defaults: Documen
     tuning = defaults.pop("tuning", TUNING_DEFAULTS)
     load_plugins(written.get("plugins") or ())
     file = validate(StudyFile, merge(defaults, written), "")
-    named, axes = file.variants or {}, file.vary or {}
+    named, later, axes = *_chosen(file), file.vary or {}
     if math.prod(len(part) or 1 for part in (named, file.sizes, *axes.values())) > MAX_ENTRIES:
         raise UserError(f"A study may have {MAX_ENTRIES:,} sizes, counted over all its variants.")
     shared = _only(Settings, written)
@@ -43,7 +43,7 @@ def read_study(source: StudySource, overrides: Overrides = (), defaults: Documen
     variants = [_variant(name, defaults, shared, own) for name, own in _crossed(named, axes) if has_grid]
     stages = [
         stage
-        for entry, own in (file.stages or {}).items()
+        for entry, own in later.items()
         for stage in _stages(entry, own or {}, merge(defaults, shared), tuning, file.corpus)
     ]
     if twice := next(duplicates_everseen(one.name for one in (*variants, *stages)), None):
@@ -56,6 +56,21 @@ def study_document(source: StudySource, overrides: Overrides = ()) -> Document:
     written = source if isinstance(source, Mapping) else _read_file(source)
     changes = [overrides] if isinstance(overrides, Mapping) else map(parse_override, overrides)
     return anchored(reduce(merge, [written, *changes], {}), Path.cwd())
+
+
+def _chosen(file: StudyFile) -> tuple[Document, Document]:
+    """The variants and the stages."""
+    named, later = file.variants or {}, file.stages or {}
+    for name in set(file.only) - {*named, *later}:
+        raise UserError(
+            f"In only: {name} is no variant or stage. Those are {', '.join([*named, *later]) or 'none'}."
+        )
+    if file.only and named and named.keys().isdisjoint(file.only):
+        raise UserError(f"In only: name a variant too, of {', '.join(named)}.")
+    named, later = (
+        {k: own for k, own in each.items() if k in (file.only or each)} for each in (named, later)
+    )
+    return named, later
 
 
 def _crossed(named: Document, axes: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Document]]:

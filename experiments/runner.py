@@ -40,7 +40,8 @@ class Runner:
             }
         )
         grid, checks = ([trunk for trunk in trunks if trunk.role == role] for role in ("fit", "check"))
-        with stop_on_signals(self._stop), self._compiler:
+        stopping = partial(self._books.progress.say, "Stopping, once what is under way is saved.")
+        with stop_on_signals(self._stop, stopping), self._compiler:
             self._follow(place(grid, self._machine), next_up=place(checks, self._machine)[:1])
             # All at once, since one check's trunk may be the start of another.
             names = {self._name(point) for trunk in checks for point in trunk.points}

@@ -131,6 +131,7 @@ class StudyFile(Settings):
     variants: dict[Any, dict[Any, Any] | None] | None = None
     vary: Axes | None = None
     stages: dict[Any, dict[Any, Any] | None] | None = None
+    only: Several[str] = ()  # of the variants and stages
     plugins: Several[str] = ()
     hardware: Hardware = Hardware()
     trackers: Trackers = Trackers()

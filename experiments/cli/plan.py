@@ -13,15 +13,26 @@ from experiments.clock import clock
 @study_argument
 @hardware_option
 @click.option("--measure", is_flag=True, help="Plan for this machine, from a few timed steps of each shape.")
+@click.option("--yaml", "as_file", is_flag=True, help="Only print the study, with its overrides, as a file.")
 @set_option
 @json_option
 def plan(
-    study: str, hardware: tuple[str, ...], measure: bool, overrides: tuple[str, ...], as_json: bool
+    study: str,
+    hardware: tuple[str, ...],
+    measure: bool,
+    as_file: bool,
+    overrides: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Show the runs of a study, where and when they train, and their FLOPs, memory, disk and cost.
 
     STUDY is a YAML file or the name of a bundled one, such as demo. docs/studies.md lists those.
     """
+    if as_file:
+        from experiments.documents import as_yaml
+        from experiments.reading import study_document
+
+        return click.echo(as_yaml(study_document(study, overrides + hardware)), nl=False)
     from experiments.planning import plan
 
     planned = plan(study, overrides + hardware, measure=measure)

@@ -38,6 +38,7 @@ def status(folder: str, as_json: bool) -> None:
 def _cells(run: dict[str, Any]) -> list[str]:
     counts = [format_count(run["params"]), format_count(run["tokens"])]
     state = f"step {run['step']:,} of {run['steps']:,.0f}" if run["status"] == "running" else run["status"]
+    state = "paused" if run["reason"] == "paused" else state
     loss = (
         f"{run['loss']:.4f}"
         if run["loss"]

@@ -11,7 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from experiments.launchers.launching import STUDY_FILE, Order, as_yaml
+from experiments.documents import as_yaml
+from experiments.launchers.launching import STUDY_FILE, Order
 from scaling.plugins import VARIABLE as PLUGINS_VARIABLE
 
 PACKAGES = ("scaling", "analysis", "experiments")

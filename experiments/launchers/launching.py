@@ -1,7 +1,5 @@
 """What every launcher is given, and what it gives back."""
 
-import io
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -10,7 +8,6 @@ from functools import cached_property
 from typing import Protocol
 
 from etils import epath
-from ruamel.yaml import YAML
 
 from experiments.documents import SELECTIONS, Document
 from experiments.grid import build_grid
@@ -98,10 +95,3 @@ def launch(
             print(message, file=sys.stderr, flush=True)
 
     return on.describe(order, say) if dry_run else on.run(order, say)
-
-
-def as_yaml(document: Document) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.representer.sort_base_mapping_type_on_output = False  # the variants' order numbers the trunks
-    yaml.dump(json.loads(json.dumps(document, default=str)), text)
-    return text.getvalue()

@@ -18,9 +18,10 @@ import submitit
 from etils import epath
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from experiments.documents import as_yaml
 from experiments.folder import StudyFolder
 from experiments.launchers.allocation import Batch, rounds
-from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say, as_yaml
+from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say
 from experiments.launchers.slurm_task import Task
 from scaling.errors import UserError
 from scaling.files import in_bucket, write_atomically

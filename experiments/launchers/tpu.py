@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from experiments.documents import as_yaml
 from experiments.folder import StudyFolder
 from experiments.launchers import preflight
 from experiments.launchers.bundle import WORKER_SCRIPT, bundle, fingerprint, pack
 from experiments.launchers.command import ENTRY, FINISHED
 from experiments.launchers.gcloud import GcloudError, Slice, call
-from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say, as_yaml
+from experiments.launchers.launching import STUDY_FILE, Launch, Order, Say
 from experiments.launchers.rental import Rental
 from experiments.planning import token_bytes
 from scaling.errors import UserError

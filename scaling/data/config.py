@@ -1,8 +1,8 @@
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
-from scaling.config import Config, Count, Fraction, later, one_of
+from scaling.config import Config, Count, Fraction, Several, later, one_of
 from scaling.data.tokenizers import KINDS
 
 type Bytes = Annotated[ByteSize, Field(ge=1000)]  # which also catches "40B", meant as billions
@@ -15,6 +15,8 @@ TRAINING_KEYS = {"vocab_size", "sample_bytes"}  # of a tokenizer
 class CorpusConfig(Config):
     source: str = ""  # a file, folder or glob, `tfds:NAME` or `builtin:python`
     text_field: str = "text"
+    exclude: Several[str] = later(())  # patterns such as *.gif, matched against the end of a file's path
+    bad_bytes: Literal["refuse", "replace"] = later("refuse")  # those that are not UTF-8
     split: str = "train"  # TFDS only
     data_dir: str | None = None  # TFDS only
     max_bytes: Bytes | None = None

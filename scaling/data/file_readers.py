@@ -17,44 +17,53 @@ from scaling.errors import UserError
 
 PASSAGE_CHARACTERS = 32_768
 LONGEST_RECORD = 100_000_000  # characters: the longest of books has a tenth of that
+DECODING = {"refuse": "surrogateescape", "replace": "replace"}  # `as_text` names the line of a surrogate
 # C4 and Dolma call theirs .json.gz, and Beam and `split` add a number after the suffix.
 JSONL_NAME = re.compile(r"\.(jsonl?|ndjson|jl)([-.]\d[-\w]*)?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
-def read_file(path: Path, text_field: str) -> Iterator[str]:
-    suffix = (path.with_suffix("") if infer_compression(path.name) else path).suffix.lower()
-    if suffix in (".parquet", ".pq"):
+def suffix_of(path: Path) -> str:
+    """Within any compression."""
+    return (path.with_suffix("") if infer_compression(path.name) else path).suffix.lower()
+
+
+def read_file(path: Path, text_field: str, bad_bytes: str = "refuse") -> Iterator[str]:
+    if suffix_of(path) in (".parquet", ".pq"):
         return _read_parquet(path, text_field)
-    if suffix in (".csv", ".tsv"):
-        raise UserError(f"{path} is a table. Convert it to JSONL or Parquet, or leave it out with a glob.")
-    if JSONL_NAME.search(path.name):
-        return _read_jsonl(path, text_field)
-    return _read_passages(path, text_field)
+    read = _read_jsonl if JSONL_NAME.search(path.name) else _read_passages
+    return read(path, text_field, DECODING[bad_bytes])
 
 
-def _read_lines(path: Path, longest: int) -> Iterator[str]:
-    """Bytes that are not UTF-8 come through as surrogates, so that `as_text` can name their line."""
+def _read_lines(path: Path, longest: int, errors: str) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
             unpack = compr[infer_compression(path.name)]  # pyright: ignore[reportArgumentType]
-            text = io.TextIOWrapper(unpack(raw, mode="rb"), encoding="utf-8-sig", errors="surrogateescape")
+            text = io.TextIOWrapper(unpack(raw, mode="rb"), encoding="utf-8-sig", errors=errors)
             yield from iter(lambda: text.readline(longest), "")
     except Exception as error:  # each decompressor has an error of its own
         raise UserError(f"Cannot read {path}: {error}") from error
 
 
-def _read_passages(path: Path, text_field: str) -> Iterator[str]:
+def _read_passages(path: Path, text_field: str, errors: str) -> Iterator[str]:
     """A long file is cut at line ends, so that it streams and some of it can be held out."""
-    lines = peekable(_read_lines(path, longest=PASSAGE_CHARACTERS))
+    lines = peekable(_read_lines(path, PASSAGE_CHARACTERS, errors))
     if lines.peek("").startswith('{"') and f'"{text_field}"' in lines.peek():
         raise UserError(f"{path} looks like JSONL, and would be read as plain text. Put .jsonl in its name.")
-    for passage in constrained_batches(lines, PASSAGE_CHARACTERS):
-        yield as_text("".join(passage), str(path))
+    number = 1
+    for passage in map("".join, constrained_batches(lines, PASSAGE_CHARACTERS)):
+        try:
+            passage.encode()
+        except UnicodeEncodeError as error:
+            raise _not_text(f"{path}, line {number + passage.count('\n', 0, error.start)}") from error
+        yield passage
+        number += passage.count("\n")
 
 
-def read_records(path: Path, typical_field: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_records(
+    path: Path, typical_field: str, errors: str = DECODING["refuse"]
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """The objects of a JSONL file, each with the number of its line."""
-    for number, line in enumerate(_read_lines(path, LONGEST_RECORD + 1), start=1):
+    for number, line in enumerate(_read_lines(path, LONGEST_RECORD + 1, errors), start=1):
         place = f"{path}, line {number}"
         if len(line) > LONGEST_RECORD:
             raise UserError(f"{place} is over {LONGEST_RECORD:,} characters. Give each record its own line.")
@@ -72,8 +81,8 @@ def read_records(path: Path, typical_field: str) -> Iterator[tuple[int, dict[str
         yield number, record
 
 
-def _read_jsonl(path: Path, text_field: str) -> Iterator[str]:
-    for number, record in read_records(path, text_field):
+def _read_jsonl(path: Path, text_field: str, errors: str) -> Iterator[str]:
+    for number, record in read_records(path, text_field, errors):
         place = f"{path}, line {number}"
         require_field(text_field, list(record), place)
         yield as_text(record[text_field], place)
@@ -105,6 +114,11 @@ def as_text(value: Any, place: str) -> str:
     try:
         return (value.encode() if isinstance(value, str) else value or b"").decode()
     except UnicodeError as error:  # or half a surrogate pair, which JSON can spell and no encoding can hold
-        raise UserError(
-            f"{place} is not UTF-8 text. Repair it, or leave the file out with a glob."
-        ) from error
+        raise _not_text(place) from error
+
+
+def _not_text(place: str) -> UserError:
+    return UserError(
+        f"{place} is not UTF-8 text. Convert the file. In a corpus, you may also name it in corpus.exclude, "
+        "or set corpus.bad_bytes=replace if only a few bytes are bad."
+    )

@@ -11,11 +11,13 @@ from more_itertools import divide, interleave_longest
 
 from scaling.config import digest
 from scaling.data.config import PYTHON_SOURCE, TFDS_PREFIX, CorpusConfig
-from scaling.data.file_readers import read_file
+from scaling.data.file_readers import read_file, suffix_of
 from scaling.data.shard import Shard
 from scaling.errors import UserError
 
 OPEN_SHARDS = 16
+NO_PLAIN_TEXT = {".csv", ".tsv", ".xlsx", ".docx", ".epub", ".pdf", ".tar", ".pyc"}
+NO_PLAIN_TEXT |= {".gif", ".ico", ".jpeg", ".jpg", ".png", ".webp", ".mp3", ".mp4", ".ttf", ".woff", ".woff2"}
 
 
 def find_shards(corpus: CorpusConfig) -> list[Shard]:
@@ -28,7 +30,21 @@ def find_shards(corpus: CorpusConfig) -> list[Shard]:
 
         return tfds_shards(corpus)
     paths = _python_files() if corpus.source == PYTHON_SOURCE else matching_files(corpus.source)
-    return [Shard(path, partial(read_file, text_field=corpus.text_field)) for path in paths]
+    if not (paths := [path for path in paths if not any(map(path.match, corpus.exclude))]):
+        raise UserError(f"corpus.exclude leaves no file of {corpus.source}.")
+    _require_text(paths)
+    read = partial(read_file, text_field=corpus.text_field, bad_bytes=corpus.bad_bytes)
+    return [Shard(path, read) for path in paths]
+
+
+def _require_text(paths: list[Path]) -> None:
+    """Every kind of file that is in the way is named at once, before any is read."""
+    if unfit := [path for path in paths if suffix_of(path) in NO_PLAIN_TEXT]:
+        patterns = sorted({f"*{path.name[path.name.lower().rindex(suffix_of(path)) :]}" for path in unfit})
+        raise UserError(
+            f"{len(unfit):,} file(s) of the corpus, such as {unfit[0]}, are tables, pictures or other things "
+            f"than plain text. Convert them to text, JSONL or Parquet, or set corpus.exclude={patterns}."
+        )
 
 
 def read_documents(shards: list[Shard]) -> Iterator[str]:

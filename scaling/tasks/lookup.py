@@ -54,9 +54,8 @@ class Lookup(Generated):
             asked = int(which * difficulty)
             label = int((other if slip < self.noise else table[asked]) * self.labels)
             steps += [INPUTS[asked], f"{label}{self.step_end}"]
-        return Problem(
-            self.problem_id(difficulty, number), steps[0], str(label), tuple(steps[1:]), difficulty
-        )
+        answer = steps[-1].removesuffix(self.step_end)
+        return Problem(self.problem_id(difficulty, number), steps[0], answer, tuple(steps[1:]), difficulty)
 
     def reply(self, problem: Problem) -> str:
         return "".join(problem.steps)

@@ -18,7 +18,7 @@ from click.testing import CliRunner
 from benchmarks.kills import outcome
 from experiments import Slurm, launch, plan, sweep
 from experiments.cli import main
-from experiments.launchers.launching import as_yaml
+from experiments.documents import as_yaml
 from experiments.launchers.slurm_task import Task
 from experiments.reading import read_study, study_document
 from scaling.errors import UserError

@@ -158,3 +158,16 @@ def test_a_preset_outranks_defaults_and_yields_to_what_is_written_beside_it():
     (point,) = build_grid(read_study(study, defaults=current_defaults("float32")))
     model = point.run.recipe.model
     assert (model.qk_norm, model.positions, model.biases) == (False, "learned", False)
+
+
+def test_only_some_variants_and_stages_are_run():
+    study = read_study("fine-tuning", ["only=[decoder, full]"])
+    assert [one.name for one in (*study.variants, *study.stages)] == ["decoder", "full"]
+    for override, message in {"only=[ful]": "no variant or stage", "variants.t5=null": "set only="}.items():
+        with pytest.raises(UserError, match=message):
+            read_study("fine-tuning", [override])
+
+
+def test_a_bundled_study_prints_as_a_file_that_gives_the_same_runs(scaling, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(scaling("plan", "reasoning", "--yaml")[0])
+    assert read_study(file) == read_study("reasoning")

@@ -93,9 +93,9 @@ def test_the_first_documents_come_from_all_over_the_corpus(tmp_path, write_jsonl
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 is not UTF-8"),
         ("a.jsonl", JSONL + b'{"text": "caf\xe9"}', "line 4 is not UTF-8"),
         ("part-0.gz", gzip.compress(JSONL), "looks like JSONL"),
-        ("a.csv", b"id,text", "is a table"),
+        ("a.csv", b"id,text", r"are tables.*exclude=\['\*.csv'\]"),
         ("a.json", b'[{"text": "x"}]', "line 1 is not an object"),
-        ("a.txt", "caf\u00e9".encode("latin-1"), r"a\.txt is not UTF-8"),
+        ("a.txt", "caf\u00e9".encode("latin-1"), r"a\.txt, line 1 is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-12], r"Cannot read .*a\.jsonl\.gz"),
         ("a.jsonl.zst", zstd(JSONL)[:-5], r"Cannot read .*a\.jsonl\.zst"),
         ("a.parquet", b"PAR1", r"Cannot read .*a\.parquet"),
@@ -143,3 +143,21 @@ def test_tfds_mistakes_are_named(tfds_folder):
     shard.write_bytes(shard.read_bytes()[:300])
     with pytest.raises(UserError, match=shard.name):
         read("tfds:lab_notes", data_dir=tfds_folder)
+
+
+def test_a_real_folder_is_read_once_its_clutter_is_named(tmp_path):
+    for name, content in {
+        "a.txt": b"one\n" * 20_000 + b"caf\xe9\n",
+        "logo.GIF": b"\xff",
+        "b.csv.gz": b"",
+    }.items():
+        (tmp_path / name).write_bytes(content)
+
+    def read(**settings):
+        return "".join(read_documents(find_shards(CorpusConfig(source=str(tmp_path), **settings))))
+
+    with pytest.raises(UserError, match=r"exclude=\['\*.GIF', '\*.csv.gz'\]"):
+        read()
+    with pytest.raises(UserError, match="line 20001 is not UTF-8"):
+        read(exclude=["*.GIF", "*.csv.gz"])
+    assert read(exclude=["*.GIF", "*.csv.gz"], bad_bytes="replace") == "one\n" * 20_000 + "caf\ufffd\n"
