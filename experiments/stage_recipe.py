@@ -8,7 +8,7 @@ from scaling.model.config import ModelConfig
 from scaling.objectives import Objective
 from scaling.train.run import Recipe
 
-LORA_RATE = 10  # times that of tuning every weight (Biderman et al. 2024)
+LORA_RATE = 10  # times that of tuning every weight, as is common
 
 
 def stage_recipe(stage: Stage, cast: Cast, size: Size, model: ModelConfig, tokens_per_param: float) -> Recipe:
