@@ -16,11 +16,10 @@ type Record = dict[str, Any]
 SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 ROLES = ("system", "user", "assistant", "tool")
 CONVERSATIONS = ("messages", "conversations", "conversation")
-REQUESTS = ("instruction", "question", "problem", "document", "article", "inputs", "input", "source")
-PROMPTS = ("prompt", *CONVERSATIONS, *REQUESTS)
-MATERIALS = ("input", "context", "passage")  # what a request is about
-REPLIES = ("completion", "output", "response", "solution", "answer")
-REPLIES += ("target", "targets", "summary", "highlights")
+REQUESTS = ("instruction", "prompt", "question", "query", "problem", "document", "article", "inputs", "input")
+MATERIALS = ("context", "passage")  # what a request is about
+SPOKEN, TARGETS = ("completion", "output", "response"), ("target", "targets")
+REPLIES = (*SPOKEN, "solution", "answer", *TARGETS, "summary", "highlights")
 # Of the shared start of two texts: up to the last speaker of a transcript, or else the last whole word.
 SHARED_PROMPT = re.compile(r"\A(?:.*\n\nAssistant:|.*\S(?=\s))", re.DOTALL)
 FORMS = (
@@ -42,41 +41,65 @@ def as_example(record: Record, task_field: str) -> Example:
     elif name := _first(fields, ("choices", "options")):
         example = _question(fields, fields[name])
     elif name := _first(fields, CONVERSATIONS):
-        example = _answered([*_system(fields), *_turns(fields[name], name)])
+        example = _conversation(fields, [*_system(fields), *_turns(fields[name], name)])
     else:
-        example = _completed(fields)
+        example = _completed(fields, _prompt(fields))
     prompt = example.prompt
     if not (prompt.strip() if isinstance(prompt, str) else any(turn["content"].strip() for turn in prompt)):
         raise Malformed("has an empty prompt")
+    earlier = [turn["content"] for turn in _as_turns(prompt) if turn["role"] == "assistant"]
+    if not all(reply.strip() for reply in (*earlier, *example.replies[:1])):
+        raise Malformed("has an empty reply, which would teach silence. Remove the record, or that field")
     return example._replace(task=task)
 
 
-def _completed(fields: Record) -> Example:
-    prompt, name = _prompt(fields), _first(fields, REPLIES)
-    if name is None:
+def _conversation(fields: Record, turns: list[Message]) -> Example:
+    if not (example := _answered(turns)).replies:
+        return _completed(fields, turns)
+    if (name := _first(fields, SPOKEN)) and _text(fields[name], name).strip() != example.replies[0].strip():
+        raise Malformed(f"has two replies: its last turn, and '{name}'. Remove one")
+    return example._replace(answer=_final_answer(fields))
+
+
+def _completed(fields: Record, prompt: Prompt) -> Example:
+    if not (name := _first(fields, REPLIES)):
         return Example(prompt)
     if _is_chat(fields[name]):
         return _answered([*_as_turns(prompt), *_turns(fields[name], name)])
-    answer = split_solution(_text(fields["answer"], "answer").strip())[1] if "answer" in fields else None
-    return Example(prompt, (_text(fields[name], name),), answer)
+    return Example(prompt, (_text(fields[name], name),), _final_answer(fields))
+
+
+def _final_answer(fields: Record) -> str | None:
+    return split_solution(_text(fields["answer"], "answer").strip())[1] if "answer" in fields else None
+
+
+def _prompt_field(fields: Record) -> str | None:
+    """Anywhere but beside a target, a `source` says where the record comes from."""
+    source = ("source",) if _first(fields, TARGETS) else ()
+    return _first(fields, ("prompt", *CONVERSATIONS, *REQUESTS, *source))
 
 
 def _prompt(fields: Record) -> Prompt:
     """Only a `prompt` is text to continue. A request is a turn of the user."""
-    name = _first(fields, PROMPTS)
-    if name is None:
+    if not (name := _prompt_field(fields)):
         raise Malformed(f"has no prompt among its fields {list(fields)}. {FORMS}")
     if isinstance(fields[name], list):
         return [*_system(fields), *_turns(fields[name], name)]
-    parts = [_text(fields[key], key) for key in dict.fromkeys([name, *MATERIALS]) if key in fields]
-    request, earlier = "\n\n".join(filter(None, parts)), [*_system(fields), *_history(fields)]
-    return request if name == "prompt" and not earlier else [*earlier, Message(role="user", content=request)]
+    keys = (*REQUESTS, *MATERIALS) if name in REQUESTS else (name, *MATERIALS)
+    parts = {key: _text(fields[key], key) for key in keys if key in fields}
+    if "prompt" in parts and all(part.strip() in parts["prompt"] for part in parts.values()):
+        # It was rendered from the others. An instruction is to get the model's own template instead.
+        has_instruction = bool(parts.get("instruction"))
+        parts = {key: part for key, part in parts.items() if (key == "prompt") != has_instruction}
+    request = "\n\n".join(filter(None, dict.fromkeys(parts.values())))
+    earlier, is_text = [*_system(fields), *_history(fields)], next(iter(parts)) == "prompt"
+    return request if is_text and not earlier else [*earlier, Message(role="user", content=request)]
 
 
 def _pair(fields: Record) -> Example:
     if missing := {"chosen", "rejected"} - fields.keys():
         raise Malformed(f"has no '{missing.pop()}', so it is half a pair")
-    stated = _first(fields, PROMPTS)
+    stated = _prompt_field(fields)
     if not any(isinstance(fields[side], list) for side in ("chosen", "rejected")):
         texts = [_text(fields[side], side) for side in ("chosen", "rejected")]
         if stated:
@@ -102,6 +125,8 @@ def _question(fields: Record, choices: Any) -> Example:
         raise Malformed("has choices, and no answer or label")
     texts, given = [_text(choice, "choices") for choice in choices], fields[name]
     right = _right_choice(given, texts, labels[: len(texts)])
+    if type(given) in (int, float) and given in choices and choices[right] != given:
+        raise Malformed(f"has the answer {given!r}, which could be a place or a choice. Give its letter")
     prompt = _prompt(fields)
     prompt = prompt[0]["content"] if not isinstance(prompt, str) and len(prompt) == 1 else prompt
     return Example(prompt, (texts[right], *texts[:right], *texts[right + 1 :]), texts[right])
