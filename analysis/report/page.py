@@ -42,6 +42,12 @@ def write_report(
     groups = read_groups(table, by, **reading) if has_grid else {}
     recipes = describe_recipes(table, groups, budgets)
     comparison = describe_comparison(table, by, **reading) if len(groups) > 1 else []
+    checks = [describe_positions(table), Section("Rate checks", blocks=rate_checks(table).summary())]
+    checks = [section for section in checks if section.blocks or section.figures]
+    if len(recipes) == 1:  # its forecast comes first
+        next(iter(recipes.values()))[1:1] = checks
+    else:
+        comparison = [*comparison, *checks]
 
     return render(
         out,
@@ -51,12 +57,7 @@ def write_report(
             *(row["run"] for runs in groups.values() for row in runs.left_out if "diverged" in row["reason"]),
             *diverged,
         ],
-        comparison=[
-            *stages,
-            *comparison,
-            describe_positions(table),
-            Section("Rate checks", blocks=rate_checks(table).summary()),
-        ],
+        comparison=[*stages, *comparison],
         recipes=recipes,
         sampling=study_sampling(table),
     )

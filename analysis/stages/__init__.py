@@ -1,1 +1,1 @@
-"""What the later stages of a study show. Each kind of finding is one file, and one entry in findings.py."""
+"""What the later stages of a study show. Each kind of finding is one folder, and one entry in findings.py."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
 
+import pandas as pd
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from analysis.counts import Counts, positive_counts
@@ -10,7 +11,7 @@ from analysis.errors import AnalysisError
 from analysis.stages import distillation, in_context, preferences, quantization, tuning
 from analysis.stages.finding import Finding, Questions, TeacherCost
 from analysis.stages.table import read_stages
-from analysis.summary import Block, Summarised
+from analysis.summary import Block, Summarised, listing
 from analysis.tables.files import Table
 from analysis.tables.reader import REHEARSAL
 
@@ -42,8 +43,18 @@ def later_stages(
         raise AnalysisError(f"teacher_cost is one of {', '.join(costs)}, and not {teacher_cost!r}.")
     questions = Questions((*positive_counts("flops", flops),), teacher_cost, _bytes(memory))
     rows = read_stages(table)
-    notes = [REHEARSAL] if "rehearsal" in rows and any(rows["rehearsal"]) else []
-    return Findings({one.title: one for find in FINDERS for one in find(rows, questions)}, notes)
+    notes = [REHEARSAL] * any(rows["rehearsal"]) + _unfinished(rows.query("status != 'done'"))
+    done = rows.query("status == 'done'").reset_index(drop=True)
+    return Findings({one.title: one for find in FINDERS for one in find(done, questions)}, notes)
+
+
+def _unfinished(rows: pd.DataFrame) -> list[str]:
+    notes = []
+    for status, own in rows.groupby("status"):
+        counts = listing(f"{count} of {name}" for name, count in own["variant"].value_counts().items())
+        bias = " A mean of the seeds that are left may flatter its variant." * (status == "diverged")
+        notes.append(f"{str(status or 'no status').capitalize()}, and in no finding: {counts}.{bias}")
+    return notes
 
 
 def _bytes(sizes: Counts) -> tuple[float, ...]:

@@ -7,8 +7,11 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from analysis.stages.distillation import find
+from analysis.stages import distillation
 from analysis.stages.finding import Questions
+from tests.analysis.stage_rows import finder
+
+find = finder(distillation)
 
 CHOICE = "Distil or train from scratch"
 
@@ -132,6 +135,6 @@ def test_it_describes_and_draws_itself():
     first = students.to_dict()["students"][0]
     assert first["scratch_loss"] == pytest.approx(scratch_loss(5e10))
     for finding in (students, chosen):
-        assert "soft, teacher 300k/1M" in repr(finding)
+        assert "soft, teacher 300k" in repr(finding)
         json.dumps(finding.to_dict(), allow_nan=False)
         assert all(draw(Figure().add_subplot()).lines for draw in finding.figures().values())

@@ -7,8 +7,11 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 import analysis
+from analysis.stages import in_context
 from analysis.stages.finding import Questions
-from analysis.stages.in_context import find
+from tests.analysis.stage_rows import finder
+
+find = finder(in_context)
 
 
 def row(params, shots, accuracy, shuffled=False, **more):
@@ -16,7 +19,7 @@ def row(params, shots, accuracy, shuffled=False, **more):
     own = {
         "run": f"r{params}{name}{shots}",
         "stage": name,
-        "variant": f"{name} {shots}",
+        "variant": f"{name} objective.shots={shots}",
         "kind": "in_context",
     }
     own |= {"objective": f"in_context shots={shots}" + " shuffled=True" * shuffled, "corpus": "c1"}
@@ -63,7 +66,9 @@ def test_the_law_is_recovered_from_the_most_shots_as_by_fit():
     rows += [row(1e4, 1, 0.9), row(1e4, 4, 0.9, True)]
     finding, truth = only(rows), {"chance": 0.25, "ceiling": 0.9, "k": 5, "L_0": 1}
     assert finding.law.coefficients == pytest.approx(truth, rel=1e-3)
-    by_fit = analysis.fit(pd.DataFrame(rows), "accuracy-sigmoid", where="variant=shown 4", resamples=0)
+    by_fit = analysis.fit(
+        pd.DataFrame(rows), "accuracy-sigmoid", where="variant=shown objective.shots=4", resamples=0
+    )
     assert by_fit.coefficients == pytest.approx(truth, rel=1e-3)
     assert [plot(Figure().subplots()).get_ylabel() for plot in finding.figures().values()] == ["Accuracy"] * 3
 
@@ -72,9 +77,9 @@ def test_other_questions_and_methods_are_kept_apart():
     written = row(1e4, 1, 0.1, objective="in_context shots=1 method=generate", stage="written")
     rows = pd.DataFrame([row(1e4, 1, 0.5), row(1e4, 1, 0.7, corpus="c2", stage="other"), written])
     assert {one.title: one.cells.accuracy.item() for one in find(rows, Questions())} == {
-        "In-context learning: shown": 0.5,
-        "In-context learning: other": 0.7,
-        "In-context learning: written": 0.1,
+        "In-context learning (shown)": 0.5,
+        "In-context learning (other)": 0.7,
+        "In-context learning (written)": 0.1,
     }
 
 
@@ -89,3 +94,25 @@ def test_models_from_elsewhere_and_shortened_prompts_are_named(shuffled):
 def test_a_table_without_its_rows_has_no_finding():
     assert find(pd.DataFrame([row(1e4, 1, 0.5, kind="instruct")]), Questions()) == []
     assert find(pd.DataFrame({"kind": ["instruct"]}), Questions()) == []
+
+
+@pytest.mark.parametrize(
+    "other", [{"variant": "again"}, {"precision": "bfloat16"}, {"tokens": 64_000}, {"fewer_shots": 900}]
+)
+def test_only_seeds_are_pooled(other):
+    usual = {"precision": "float32", "tokens": 32_000, "fewer_shots": 0}
+    rows = [row(1e4, 4, 0.8, **usual), row(1e4, 4, 0.4, **usual | other), row(1e4, 4, 0.25, True, **usual)]
+    cells = only(rows).cells.sort_values("accuracy")
+    assert list(cells.accuracy) == [0.4, 0.8] and cells.model.is_unique
+    shares_control = other.keys() <= {"variant", "fewer_shots"}
+    assert list(cells.gain_accuracy) == pytest.approx([0.15 if shares_control else np.nan, 0.55], nan_ok=True)
+
+
+def test_of_several_controls_each_serves_its_own_stage():
+    given = [("a", False, 0.8), ("a", True, 0.3), ("b", False, 0.6), ("b", True, 0.2)]
+    cells = only([row(1e4, 4, share, shuffled, variant=name) for name, shuffled, share in given]).cells
+    assert list(cells.gain_accuracy) == pytest.approx([0.5, 0.4])
+
+
+def test_controls_alone_tell_their_questions():
+    assert "on 1,000 questions" in repr(only([row(1e4, 4, 0.25, True)]))

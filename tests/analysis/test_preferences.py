@@ -4,8 +4,11 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
+from analysis.stages import preferences
 from analysis.stages.finding import Questions
-from analysis.stages.preferences import find
+from tests.analysis.stage_rows import finder
+
+find = finder(preferences)
 
 COMMON = {
     "status": "done",
@@ -86,3 +89,19 @@ def test_pairs_from_a_file_have_no_true_reward():
     assert "cannot show how true reward changes" in found["Reward against KL"].summary()[2]
     assert found["Reward against KL"].figures() == {}
     assert find(pd.DataFrame([COMMON | {"kind": "instruct"}]), Questions()) == []
+
+
+@pytest.mark.parametrize(("large", "verdict"), [(0.8, "within noise"), (0.91, "beyond noise")])
+def test_two_seeds_of_reward_models_are_judged_by_student_s_t(large, verdict):
+    """The gap's standard error is 0.0707, with 2 degrees of freedom: 4.303 of them make 0.304."""
+    rows = [
+        reward_model(f"r{params}{luck}", params, accuracy + luck, pairs_held_out=1e5)
+        for params, accuracy in ((1e5, 0.6), (1e7, large))
+        for luck in (-0.05, 0.05)
+    ]
+    assert verdict in findings(*rows)["Accuracy on held-out pairs"].summary()[1]
+
+
+def test_a_rise_of_five_errors_from_two_seeds_may_be_luck():
+    found = findings(*curve("ppo", "a", [0.7]), *curve("ppo", "a", [0.8], seed=1))
+    assert not found["Reward against KL"].panels[0].curves[0].shape()["rises"]

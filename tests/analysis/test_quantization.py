@@ -6,8 +6,11 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
+from analysis.stages import quantization
 from analysis.stages.finding import Questions
-from analysis.stages.quantization import find
+from tests.analysis.stage_rows import finder
+
+find = finder(quantization)
 
 DATA = {"corpus": "c", "tokenizer": "v", "objective": "causal", "precision": "float32"}
 
@@ -17,7 +20,8 @@ def table(sizes=(1e6, 4e6, 16e6), budgets=(1e8, 4e8, 16e8), bits=(16, 8, 4), see
     rows, noise = [], np.random.default_rng(seed).normal
     for params, tokens in product(sizes, budgets):
         name, loss = f"r{params}-{tokens}", 2 + 400 / params**0.4 + 400 / tokens**0.3
-        rows.append(DATA | {"run": name, "trunk": f"t{params}", "params": params, "loss": loss})
+        grid = {"run": name, "trunk": f"t{params}", "variant": "base", "params": params, "tokens": tokens}
+        rows.append(DATA | grid | {"loss": loss})
         rises = {16: 0, 8: noise(0, 1e-4), 4: 0.01 * tokens**0.5 / params**0.6 * np.exp(noise(0, 0.02))}
         stage = {"stage": "packed", "parent": name, "parent_variant": "base", "parent_tokens": tokens}
         stage |= {"params": params, "context": 8, "parent_context": 8, "group": 64, "packed_embeddings": True}

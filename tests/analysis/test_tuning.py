@@ -53,7 +53,7 @@ def test_a_control_s_curve_is_never_extended():
     found = later_stages(table(controls=6e8)).findings[TRANSFER]
     beyond = found.points.query("left_out == 'beyond'")
     assert list(beyond["params"]) == [1e8] and beyond["transferred"].isna().all()
-    assert "1 beat every control" in repr(found)
+    assert "1 beat every control" in str(found.summary())
     short = later_stages(table(controls=1e6)).findings[TRANSFER]
     assert short.laws == {"full": None} and "do not determine" in str(short.summary())
 
@@ -84,3 +84,16 @@ def test_a_shorter_parent_is_not_averaged_in():
     rows = table(sizes=[1e7]).query("inherits").assign(parent_tokens=2e9)
     (found,) = later_stages(pd.concat([rows, rows.assign(parent_tokens=1e9, loss=9)])).findings.values()
     assert list(found.cells["loss"]) == list(rows["loss"])
+
+
+def test_a_law_that_leaves_out_harm_says_so_and_shows_no_sign():
+    rows = table()
+    for size in SIZES:  # they reach on 64M tokens what their controls do on 16M
+        control = rows.query(f"params == {size} and tokens == 1.6e7 and not inherits")["loss"].item()
+        rows.loc[rows.eval(f"params == {size} and tokens == 6.4e7 and inherits"), "loss"] = control
+    found = later_stages(rows).findings[TRANSFER]
+    told, law = " ".join(repr(found).split()), found.to_dict()["laws"]["full"]
+    assert "Fitted to 1M to 100M parameters, and a D_F of 1M to 16M" in told
+    assert "D_T of -48M, where the law gives" in told and "no exponent's sign" in told
+    assert law["selected_by_outcome"] and not any(law["intervals"]["beta"])
+    assert "no exponent" not in str(later_stages(table()).findings[TRANSFER].summary())

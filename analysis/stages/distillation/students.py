@@ -2,23 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from analysis.counts import format_count
-from analysis.plots.style import INK, add_legend, prepare
-from analysis.stages.distillation_choice import Choice
-from analysis.stages.distillation_paths import MEANS, Path, named, of_size, paths_of, seed_noise
-from analysis.stages.finding import Finding, Questions
+from analysis.plots.style import INK, prepare
+from analysis.stages.distillation.paths import Path, of_size
+from analysis.stages.finding import Finding
+from analysis.stages.groups import commonest_budget
+from analysis.stages.lines import draw_lines
 from analysis.summary import Block, records
 
-DATA = ["corpus", "tokenizer"]
-OPTIONAL = [*DATA, *MEANS, "objective", "steps", "teacher", "parent", "teacher_variant", "parent_variant"]
 SHOWN = {"loss": "loss", "scratch_loss": "from scratch", "teacher_loss": "teacher's", "teacher_kl": "KL"}
 
 
@@ -62,8 +59,8 @@ class Students(Finding):
         cells, figures = self.cells, {}
         for params, own in cells.groupby(cells["params"].map(format_count), sort=False):
             figures[f"Students of {params} parameters by their tokens"] = partial(_draw, own, "tokens", "way")
-        common = cells.query("tokens == tokens.mode().max()")
-        on = f"on {format_count(common['tokens'].max())} tokens"
+        common = cells.loc[cells["tokens"] == (budget := commonest_budget(cells))]
+        on = f"on {format_count(budget)} tokens"
         if common["params"].nunique() > 1:
             figures[f"Students by their size, {on}"] = partial(_draw, common, "params", "way")
         if common["teacher_params"].nunique() > 1:
@@ -76,33 +73,6 @@ class Students(Finding):
 
 def _draw(cells: pd.DataFrame, x: str, by: str, ax: Axes) -> Axes:
     prepare(ax, "Teacher's parameters" if x == "teacher_params" else x, "loss")
-    cells = cells.sort_values(x)
-    for (label, own), colour in zip(cells.groupby(by), cycle(colormaps["tab10"](range(10))), strict=False):
-        ax.plot(own[x], own["loss"], "o-", color=colour, markersize=3.5, linewidth=1.3, label=label)
-    if x != "teacher_params" and len(plain := cells.dropna(subset="scratch_loss")):
+    if x != "teacher_params" and len(plain := cells.sort_values(x).dropna(subset="scratch_loss")):
         ax.plot(plain[x], plain["scratch_loss"], "s--", color=INK, markersize=3.5, label="from scratch")
-    add_legend(ax, above=True)
-    return ax
-
-
-def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
-    if "distill" not in set(rows.get("kind", default=())):
-        return []
-    rows = rows.reindex(columns=rows.columns.union(OPTIONAL, sort=False))
-    new_weights = rows["stage"].isna() | rows["inherits"].astype(str).eq("False")
-    wanted = (rows["kind"] == "distill") | (new_weights & (rows["objective"] == "causal"))
-    trained = rows.loc[wanted & (rows["steps"] != 0)]
-    groups = [own for _, own in trained.groupby(DATA, dropna=False) if any(own["kind"] == "distill")]
-    findings = []
-    for own in map(named, groups):
-        # The row of a teacher that only wrote text may still tell its loss on this data.
-        losses = dict(zip(own["run"], own["loss"], strict=True))
-        own["teacher_loss"] = own["teacher_loss"].fillna(own["teacher"].map(losses.get).astype(float))
-        paths = paths_of(own)
-        students, scratch = [p for p in paths if p.teacher], [p for p in paths if not p.teacher]
-        where = f" ({', '.join(map(str, own.iloc[0][DATA]))})" if len(groups) > 1 else ""
-        findings += [
-            Students(f"Distilled students{where}", students, scratch),
-            Choice(f"Distil or train from scratch{where}", students, scratch, seed_noise(own), questions),
-        ]
-    return findings
+    return draw_lines(ax, cells, x, "loss", by)

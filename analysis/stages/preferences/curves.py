@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from scipy.stats import norm
 
 from analysis.counts import format_count
 from analysis.plots.style import ACCENT, INK, SHADES, add_legend, prepare
 from analysis.stages.finding import Finding
-from analysis.stages.preferences_rows import LABELS
+from analysis.stages.noise import Noise, larger_error
+from analysis.stages.preferences.labels import LABELS
 from analysis.summary import Block, json_safe, records
 
 METHODS = {"best_of_n": "Best-of-n", "ppo": "PPO", "dpo": "DPO"}
@@ -37,10 +37,11 @@ class Curve(NamedTuple):
         first = rows.iloc[0]
         seeds = rows.drop_duplicates("run").groupby("effort")
         points = seeds[MEANS].mean().assign(seeds=seeds.size())
-        points["true_reward_error"] = np.fmax(points["true_reward_error"], seeds["true_reward"].sem())
+        error, degrees = larger_error(points["true_reward_error"], seeds["true_reward"])
+        points = points.assign(true_reward_error=error, degrees_of_freedom=degrees)
         if points["kl"].iloc[0] > 0:
             start = rows[["start_reward", "start_reward_error"]].mean()
-            points.loc[0] = [0, 0 * points["proxy_reward"].iloc[0], *start, points["seeds"].iloc[0]]
+            points.loc[0] = [0, 0 * points["proxy_reward"].iloc[0], *start, points["seeds"].iloc[0], np.inf]
         labels = first["labels" if first["kind"] == "dpo" else "reward_labels"]
         known = labels if labels in LABELS else None
         about = first[["name", "kind", "reward", "reward_params"]]
@@ -58,9 +59,11 @@ class Curve(NamedTuple):
         start, peak, end = (points.iloc[at] for at in (0, int(points["true_reward"].argmax()), -1))
 
         def is_below_peak(other: pd.Series) -> bool:
-            noise = np.hypot(peak["true_reward_error"], other["true_reward_error"])
+            noise = Noise.of_gap(
+                *((one["true_reward_error"], one["degrees_of_freedom"]) for one in (peak, other))
+            )
             return bool(
-                peak["true_reward"] - other["true_reward"] > norm.isf(0.025 / (len(points) - 1)) * noise
+                peak["true_reward"] - other["true_reward"] > noise.margin(1 - 0.05 / (len(points) - 1))
             )
 
         ends = {"start": start.to_dict(), "peak": peak.to_dict(), "end": end.to_dict()}

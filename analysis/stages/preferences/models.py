@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from analysis.counts import format_count
 from analysis.plots.style import add_legend, prepare
 from analysis.stages.finding import Finding
-from analysis.stages.preferences_rows import LABELS
+from analysis.stages.noise import Noise, larger_error
+from analysis.stages.preferences.labels import LABELS
 from analysis.summary import Block, records
 
 MEANS = ["pair_accuracy", "loss", "pairs", "pairs_held_out", "pairs_cut", "pairs_dropped"]
@@ -37,7 +38,8 @@ class RewardModels(Finding):
         models = seeds[MEANS].mean().reset_index()
         accuracy = models["pair_accuracy"]
         sampling = np.sqrt(accuracy * (1 - accuracy) / models["pairs_held_out"])
-        return cls(models.assign(error=np.fmax(sampling, seeds["pair_accuracy"].sem().to_numpy())))
+        error, degrees = larger_error(sampling, seeds["pair_accuracy"])
+        return cls(models.assign(error=error, degrees_of_freedom=degrees))
 
     def summary(self) -> list[Block]:
         blocks: list[Block] = ["Chance is 0.5. Errors are standard errors, from the pairs or else the seeds."]
@@ -95,9 +97,8 @@ def _by_size(models: pd.DataFrame) -> str:
     if len(own) < 2:
         return "One size of reward model cannot show what size is worth." * len(own)
     small, large = own.iloc[0], own.iloc[-1]
-    clear = abs(large["pair_accuracy"] - small["pair_accuracy"]) > 2 * np.hypot(
-        small["error"], large["error"]
-    )
+    noise = Noise.of_gap(*((one["error"], one["degrees_of_freedom"]) for one in (small, large)))
+    clear = abs(large["pair_accuracy"] - small["pair_accuracy"]) > noise.margin(0.95)
     return (
         f"From {format_count(small['params'])} to {format_count(large['params'])} parameters, accuracy goes "
         f"from {small['pair_accuracy']:.3f} to {large['pair_accuracy']:.3f}, "

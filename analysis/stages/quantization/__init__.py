@@ -10,15 +10,14 @@ from matplotlib.axes import Axes
 from analysis.counts import format_count
 from analysis.plots.quantization import plot_degradation, plot_memory
 from analysis.stages.finding import Finding, Questions
-from analysis.stages.quantization_law import Exponents, fit_exponents
+from analysis.stages.groups import comparable
+from analysis.stages.quantization.law import Exponents, fit_exponents
 from analysis.summary import Block, records
 
 UNQUANTIZED = 16
 SAME_DATA = ["corpus", "tokenizer", "objective", "precision", "context"]
-SCHEME = ["group", "packed_embeddings"]
+EMBEDDINGS = {True: "", False: ", 16-bit embeddings"}
 MODEL = ["family", "params", "parent_tokens"]
-COLUMNS = ["run", "trunk", "stage", "parent", "parent_variant", "parent_tokens", "parent_context", "params"]
-COLUMNS += ["loss", "bits", "packed_bytes", *SAME_DATA, *SCHEME]
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,14 +101,9 @@ class Quantization(Finding):
 
 
 def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
-    rows = rows.reindex(columns=COLUMNS).drop_duplicates("run")
-    by_data = [
-        own for _, own in rows.dropna(subset=["packed_bytes", "loss"]).groupby(SAME_DATA, dropna=False)
-    ]
-    findings = []
-    for number, own in enumerate(by_data, start=1):
-        title = f"Quantization, on the data {number} of {len(by_data)} ({', '.join(own.stage.unique())})"
-        own, title = _compared(own, rows.set_index("run")), title if len(by_data) > 1 else "Quantization"
+    rows, findings = rows.drop_duplicates("run"), []
+    for where, own in comparable(rows.dropna(subset=["packed_bytes", "loss"]), SAME_DATA).items():
+        own, title = _compared(own, rows.set_index("run")), f"Quantization{where}"
         cells = own.groupby([*MODEL, "scheme", "bits"], dropna=False)
         models = cells.agg(bytes=("packed_bytes", "max"), loss=("loss", "mean"), degradation=("rise", "mean"))
         findings.append(Quantization(title, models.reset_index(), [*_exponents(own)], questions.memory))
@@ -121,12 +115,11 @@ def _compared(own: pd.DataFrame, every: pd.DataFrame) -> pd.DataFrame:
     parents = every.reindex(own.parent).set_axis(own.index).assign(context=own.parent_context)
     baseline = own.parent.map(own[own.bits == UNQUANTIZED].groupby("parent").loss.mean())
     baseline = baseline.fillna(parents.loss.where(parents[SAME_DATA].eq(own[SAME_DATA]).all(axis=1)))
-    rest = own.packed_embeddings.astype(str).str.lower().map({"false": ", 16-bit embeddings"}).fillna("")
     return own.assign(
         rise=(own.loss - baseline).where(own.bits < UNQUANTIZED),
-        family=own.parent_variant.astype(object).fillna(own.parent),
-        scheme=own.group.map("groups of {:g}".format) + rest.astype(str),
-        trunk=parents.trunk.astype(object).fillna(""),
+        family=own.parent_family,
+        scheme=own.group.map("groups of {:g}".format) + own.packed_embeddings.map(EMBEDDINGS),
+        trunk=parents.trunk.fillna(""),
     )
 
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from analysis.counts import format_count
 from analysis.stages.finding import TeacherCost
+from analysis.stages.noise import Noise
 from analysis.tables.runs import SAME_SIZE
 
 LEVEL = 0.9
@@ -67,41 +66,16 @@ class Path:
         return _between(tokens, known, self.cells["loss"]) if known[0] <= tokens <= known[-1] else np.nan
 
 
-class Noise(NamedTuple):
-    """Of log loss from seed to seed."""
-
-    deviation: float
-    degrees_of_freedom: int
-
-    def margin(self, one: Path, other: Path) -> float:
-        """A smaller gap between the two may be luck. NaN if no run has a second seed."""
-        quantile = stats.t.ppf((1 + LEVEL) / 2, self.degrees_of_freedom)
-        return float(quantile * self.deviation * np.sqrt(1 / one.seeds + 1 / other.seeds))
-
-
 PATH_KEYS = ["variant", "params", "teacher_name", "parent_name", "objective"]
 MEANS = ["loss", "flops", "teacher_use_flops", "teacher_flops", "parent_flops", "teaches_itself"]
 MEANS += ["teacher_params", "teacher_loss", "teacher_kl"]
 
 
-def named(rows: pd.DataFrame) -> pd.DataFrame:
-    """With a name for each teacher and parent that its other seeds share."""
-
-    def name(row: Any, role: str) -> str:
-        run, variant, params, tokens = (row.get(role + key) for key in ("", "_variant", "_params", "_tokens"))
-        if pd.isna(run) or pd.isna(tokens):  # none, or one from Hugging Face
-            return "" if pd.isna(run) else run
-        size = f"{format_count(params)}/{format_count(tokens)}"
-        return f"{variant} {size}" if rows[f"{role}_variant"].nunique() > 1 else size
-
-    names = {
-        f"{role}_name": [name(row, role) for _, row in rows.iterrows()] for role in ("teacher", "parent")
-    }
-    return rows.assign(**names, teaches_itself=rows["teacher"] == rows["parent"])
-
-
 def paths_of(rows: pd.DataFrame) -> list[Path]:
-    paths = []
+    rows, paths = rows.assign(teaches_itself=rows["teacher"] == rows["parent"]), []
+    for role in ("teacher", "parent"):  # a family that all share goes without saying
+        if len(families := {*rows[f"{role}_family"]} - {""}) == 1:
+            rows[f"{role}_name"] = rows[f"{role}_name"].str.removeprefix(f"{families.pop()} ")
     for _, own in rows.groupby(PATH_KEYS, dropna=False, sort=False):
         by_tokens = own.groupby("tokens")
         cells: Any = by_tokens[MEANS].mean()

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 
 from analysis.counts import format_count
 from analysis.plots.style import ACCENT, INK, add_legend, prepare
-from analysis.stages.distillation_paths import Noise, Path, Reached
+from analysis.stages.distillation.paths import LEVEL, Path, Reached
 from analysis.stages.finding import TeacherCost
+from analysis.stages.noise import Noise
 
 COUNTINGS: tuple[TeacherCost, ...] = get_args(TeacherCost.__value__)
 LINES = {"none": ":", "use": "-", "all": "--"}
@@ -50,7 +51,7 @@ class Contest:
             return Answer("cost unknown" if np.isnan(before).any() else "no budget left", None, scratch)
         if not (distilled and scratch):
             return Answer("not measured", distilled, scratch)
-        margin = self.noise.margin(distilled.path, scratch.path)
+        margin = self.noise.between(distilled.path.seeds, scratch.path.seeds).margin(LEVEL)
 
         def lowest(best: Reached, paths: list[Path]) -> float:
             """Had its runs been longer. A way whose best leaves some budget unspent can only win."""
@@ -76,7 +77,7 @@ class Contest:
     def draw(self, ax: Axes) -> Axes:
         prepare(ax, "flops", "loss")
         ways: list[tuple[list[Path], TeacherCost, str, str]] = [(self.scratch, "use", INK, "from scratch")]
-        ways += [(self.students, how, ACCENT, f"distilled, teacher cost {how}") for how in COUNTINGS]
+        ways.extend((self.students, how, ACCENT, f"distilled, teacher cost {how}") for how in COUNTINGS)
         for paths, how, colour, label in ways:
             if len(spent := _spent(paths, how)):
                 budgets = np.union1d(spent, np.geomspace(spent.min(), spent.max(), 60))

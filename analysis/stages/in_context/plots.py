@@ -11,6 +11,8 @@ from analysis.counts import format_count
 from analysis.fitting.result import Fit
 from analysis.plots.style import ACCENT, INK, MUTED, SHADES, add_legend, percent_text, prepare
 
+ELSEWHERE = "Trained elsewhere"
+
 
 def by_shots(cells: pd.DataFrame, ax: Axes) -> Axes:
     _prepare(ax, "Shots", cells)
@@ -33,15 +35,16 @@ def by_shots(cells: pd.DataFrame, ax: Axes) -> Axes:
 def by_size(cells: pd.DataFrame, ax: Axes) -> Axes:
     """A line for each budget, where sizes share budgets, and else one through each size's longest run."""
     _prepare(ax, "params", cells)
-    most = cells.loc[cells.shots == cells.shots.max()].sort_values(["parent_tokens", "parent_flops"])
-    most = most.drop_duplicates(["family", "params", "parent_tokens"], keep="last")
+    most = cells.loc[cells.shots == cells.shots.max()].sort_values("parent_tokens")
     tokens = most.parent_tokens.map(lambda count: float(f"{count:.2g}"))  # batches round a budget
     if tokens.notna().all() and most.groupby(tokens).params.nunique().min() > 1:
         budget = tokens.map(format_count) + " tokens"
         names = most.family + ", " + budget if most.family.nunique() > 1 else budget
     else:
         most = most.drop_duplicates(["family", "params"], keep="last")
-        names = most.family.where(most.parent_tokens.notna(), "Trained elsewhere")
+        names = most.family.where(
+            most.parent_tokens.notna() | most.duplicated("params", keep=False), ELSEWHERE
+        )
     lines = most.groupby(names, sort=False)
     for colour, (name, own) in zip(_colours(len(lines)), lines, strict=True):
         _with_bars(ax, own.sort_values("params"), "params", colour, str(name))

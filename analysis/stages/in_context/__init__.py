@@ -1,29 +1,24 @@
 """In-context learning: accuracy against shots and size, its gain over shuffled labels, and its law."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from scipy.special import ndtri
 
-from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.fitting.procedure import fit
 from analysis.fitting.result import Fit
-from analysis.stages import in_context_plots as plots
 from analysis.stages.finding import Finding, Questions
+from analysis.stages.groups import comparable
+from analysis.stages.in_context import plots
+from analysis.stages.in_context.cells import MODEL, cells_of
 from analysis.summary import Block, format_range, listing, records
 
-Z = float(ndtri(0.975))
-NEEDED = ["params", "loss", "accuracy", "questions", "shots", "shuffled"]
-MEANS = ["loss", "accuracy", "chance", "bayes_accuracy", "fewer_shots", "left_out", "cut_off", "ties"]
-OPTIONAL = ["parent", "parent_variant", "parent_tokens", "parent_flops", "bits", "group"]
-OPTIONAL += ["corpus", "tokenizer", "objective", "stage", "variant"]
-MODEL = ["family", "params", "parent_tokens", "parent_flops"]  # the FLOPs tell tuned models' ancestors apart
+NEEDED = ["params", "loss", "accuracy", "questions", "shots"]
 AXES = re.compile(r" (shots=\d+|shuffled=True|allow_fewer=True)")
 DOUBTS = {
     "fewer_shots": "were shown fewer shots than their row says",
@@ -56,8 +51,9 @@ class InContextLearning(Finding):
         for header, name in (("chance", "chance"), ("best possible", "bayes_accuracy")):
             if cells[name].notna().any():
                 table[header] = cells[name].map(percent, na_action="ignore").fillna("")
+        asked = np.fmax(cells.questions, cells.control_questions).max()
         method = (
-            f"Each size's longest run, on {cells.questions.max():,.0f} questions. The 95% intervals are for "
+            f"Each size's longest run, on {asked:,.0f} questions. The 95% intervals are for "
             "other questions like these, and leave out the luck of training. Seeds are averaged."
         )
         law = [self.law] if isinstance(self.law, str) else [self._law_lead(), *self.law.summary()]
@@ -107,54 +103,12 @@ class InContextLearning(Finding):
 
 def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
     """A finding for each set of questions and each way of scoring them."""
-    if not {*NEEDED, "kind"} <= {*rows}:
-        return []
     rows = rows.loc[rows.kind == "in_context"].dropna(subset=NEEDED)
-    rows = rows.reindex(columns=list(dict.fromkeys([*rows, *MEANS, *OPTIONAL])))
-    family = rows.parent_variant.astype(object).fillna(rows.parent).fillna("").astype(str)
-    for name, words in (("bits", " at {:g} bits"), ("group", " in groups of {:g}")):
-        family += rows[name].map(words.format).where(rows[name].notna(), "").astype(str)
-    rows = rows.assign(
-        family=family,
-        shots=rows.shots.astype(int),
-        shuffled=rows.shuffled.astype(str).str.lower().isin(["true", "1", "1.0"]),
-        scoring=[AXES.sub("", str(text)) for text in rows.objective],
-    )
-    exams = [own for _, own in rows.groupby(["corpus", "scoring"], sort=False, dropna=False)]
-    found: dict[str, Finding] = {}
-    for own in exams:
-        title = "In-context learning" + (f": {listing(own.stage.unique())}" if len(exams) > 1 else "")
-        title += f" ({own.variant.iloc[0]})" if title in found else ""
-        cells = _cells(own)
-        found[title] = InContextLearning(title, cells, _law(own), _doubts(own))
-    return list(found.values())
-
-
-def _cells(rows: pd.DataFrame) -> pd.DataFrame:
-    """Seeds answer the same questions, so more of them do not narrow an interval."""
-    keys: list[Hashable] = [*MODEL, "shots"]
-
-    def side(own: pd.DataFrame) -> pd.DataFrame:
-        means = own.groupby(keys, dropna=False)[[*MEANS, "questions"]].mean().astype(float).reset_index()
-        share, weight = means.accuracy, Z**2 / means.questions  # Wilson's interval
-        centre, reach = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
-        return means.assign(low=(centre - reach) / (1 + weight), high=(centre + reach) / (1 + weight))
-
-    names = {name: f"control_{name}" for name in ("accuracy", "low", "high")}
-    control = side(rows.loc[rows.shuffled])[[*keys, *names]].rename(columns=names)
-    cells = side(rows.loc[~rows.shuffled]).merge(control, on=keys, how="outer")
-    # Newcombe's interval. It takes the two as independent, which is cautious on the same questions.
-    gain = (cells.accuracy - cells.control_accuracy).where(cells.shots > 0)
-    down = np.hypot(cells.accuracy - cells.low, cells.control_high - cells.control_accuracy)
-    up = np.hypot(cells.high - cells.accuracy, cells.control_accuracy - cells.control_low)
-    labels = [_label(*model, cells.family.nunique() > 1) for model in cells[MODEL[:3]].to_numpy()]
-    return cells.assign(model=labels, gain_accuracy=gain, gain_low=gain - down, gain_high=gain + up)
-
-
-def _label(family: str, params: float, tokens: float, named: bool) -> str:
-    if pd.isna(tokens):
-        return family or format_count(params)
-    return f"{family} " * named + f"{format_count(params)} on {format_count(tokens)}"
+    rows = rows.assign(shots=rows.shots.astype(int), scoring=rows.objective.str.replace(AXES, "", regex=True))
+    return [
+        InContextLearning(f"In-context learning{where}", cells_of(own), _law(own), _doubts(own))
+        for where, own in comparable(rows, ["corpus", "scoring"]).items()
+    ]
 
 
 def _law(rows: pd.DataFrame) -> Fit | str:

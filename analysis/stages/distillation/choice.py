@@ -8,9 +8,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from analysis.counts import format_count
-from analysis.stages.distillation_contest import COUNTINGS, MEANINGS, Answer, Contest
-from analysis.stages.distillation_paths import LEVEL, Noise, Path, Reached, of_size
+from analysis.stages.distillation.contest import COUNTINGS, MEANINGS, Answer, Contest
+from analysis.stages.distillation.paths import LEVEL, Path, Reached, of_size
 from analysis.stages.finding import Finding, Questions, TeacherCost
+from analysis.stages.noise import Noise
 from analysis.summary import Block, json_safe
 
 PAYS_FOR = {

@@ -1,6 +1,6 @@
 """How much fine-tuning data pre-training is worth (Hernandez et al. 2021). See docs/tuning.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy.interpolate import PchipInterpolator
 
+from analysis.counts import format_count
 from analysis.fitting.procedure import fit
 from analysis.fitting.resampling import LEVEL
 from analysis.fitting.result import Fit
@@ -26,18 +27,20 @@ LEFT_OUT = {
     "before": "did worse than the shortest control of their size",
     "negative": "needed more data than their control",
 }
+BY_OUTCOME = ["beyond", "before", "negative"]  # to leave these out biases the law, and no interval shows it
 
 
 class Transfer(Finding):
     def __init__(self, title: str, rows: pd.DataFrame) -> None:
         """`rows` share their held-out tokens. Their `data` is the tokens read, less padding."""
         controls = rows.loc[~rows["inherits"] & ~rows["repeats"]]
-        self.title, self._optimizers = title, sorted({*rows["optimizer"].dropna()})
+        self.title, self._optimizers = title, sorted({*rows["optimizer"]} - {""})
         self.points = pd.concat(
             _against(own, controls.loc[controls["params"] == params])
             for params, own in rows.loc[rows["inherits"]].groupby("params")
         )
         self.laws = {str(name): _law(own) for name, own in self.points.groupby("variant", sort=False)}
+        self._selected = {*self.points.loc[self.points["left_out"].isin(BY_OUTCOME), "variant"]}
 
     def summary(self) -> list[Block]:
         blocks: list[Block] = [
@@ -52,22 +55,36 @@ class Transfer(Finding):
         laws = {name: law for name, law in self.laws.items() if law}
         if laws:
             blocks += [
-                pd.DataFrame({"variant": name} | _shown(law) for name, law in laws.items()),
-                f"Ranges are {LEVEL:.0%} intervals. The law describes the sizes and budgets that were run.",
+                pd.DataFrame(
+                    {"variant": name} | _shown(law, name in self._selected) for name, law in laws.items()
+                ),
+                "A law holds at most for the runs that it is fitted to."
+                + f" Ranges are {LEVEL:.0%} intervals." * bool(laws.keys() - self._selected),
             ]
         for name, own in self.points.groupby("variant", sort=False):
-            blocks += [f"{name}: {' '.join(lines)}"] if (lines := _remarks(own, self.laws[str(name)])) else []
+            blocks.append(f"{name}: {' '.join(_remarks(own, self.laws[str(name)], name in self._selected))}")
         return blocks
 
     def to_dict(self) -> dict[str, Any]:
-        laws = {name: law and law.to_dict() for name, law in self.laws.items()}
+        def told(law: Fit, selected: bool) -> dict[str, Any]:
+            ranges = {
+                key: [float(law.runs[key].min()), float(law.runs[key].max())] for key in ("params", "tokens")
+            }
+            withheld = {"intervals": dict.fromkeys(law.coefficients, (None, None))} if selected else {}
+            return law.to_dict() | {"fitted_range": ranges, "selected_by_outcome": selected} | withheld
+
+        laws = {name: law and told(law, name in self._selected) for name, law in self.laws.items()}
         return {"laws": laws, "points": records(self.points)}
 
     def figures(self) -> dict[str, Callable[[Axes], Axes]]:
-        used = self.points.loc[self.points["left_out"] == ""].groupby("variant", sort=False)
-        return {
-            f"Data transferred to {name}": partial(_draw, own, self.laws[str(name)]) for name, own in used
-        }
+        figures = {}
+        for name, own in self.points.groupby("variant", sort=False):
+            if len(used := own.loc[own["left_out"] == ""]):
+                part = f", by the {len(used)} of {len(own)} runs that are not left out" * (
+                    len(used) < len(own)
+                )
+                figures[f"Data transferred to {name}{part}"] = partial(_draw, used, self.laws[str(name)])
+        return figures
 
 
 def _against(tuned: pd.DataFrame, controls: pd.DataFrame) -> pd.DataFrame:
@@ -102,26 +119,42 @@ def _law(points: pd.DataFrame) -> Fit | None:
     return None if law.diagnostics.undetermined else law
 
 
-def _shown(law: Fit) -> dict[str, str]:
+def _shown(law: Fit, selected: bool) -> dict[str, str]:
     show = "{:.3g}".format
+    ranges = {
+        name: "" if selected else f" ({format_range(*own, show)})" for name, own in law.intervals.items()
+    }
     shown = {
-        name: "-" if name in law.pinned else f"{show(value)} ({format_range(*law.intervals[name], show)})"
+        name: "-" if name in law.pinned else show(value) + ranges[name]
         for name, value in law.coefficients.items()
     }
     return shown | {"runs": str(len(law.runs)), "median error": f"{np.median(abs(law.residuals)):.0%}"}
 
 
-def _remarks(points: pd.DataFrame, law: Fit | None) -> list[str]:
+def _remarks(points: pd.DataFrame, law: Fit | None, selected: bool) -> Iterator[str]:
+    if law:
+        yield f"Fitted to {_span(law.runs['params'])} parameters, and a D_F of {_span(law.runs['tokens'])}."
     counts = points["left_out"].value_counts()
-    reasons = [f"{counts[key]} {reason}" for key, reason in LEFT_OUT.items() if key in counts]
-    lines = [f"Of {len(points)} runs, these are left out: {'; '.join(reasons)}."] if reasons else []
+    if reasons := [f"{counts[key]} {reason}" for key, reason in LEFT_OUT.items() if key in counts]:
+        yield f"Of {len(points)} runs, these are left out: {'; '.join(reasons)}."
+    if len(harmed := points.loc[points["left_out"] == "negative"]):
+        at = {key: harmed[key].to_numpy() for key in ("params", "tokens")}
+        wrong = f", where the law gives {_span(law.evaluate(**at))}" if law else ""
+        measured = _span(harmed["transferred"])
+        yield f"At a D_F of {_span(at['tokens'])}, those last have a D_T of {measured}{wrong}."
     if law is None:
-        return [*lines, "The usable runs do not determine the law, which takes several budgets at each size."]
+        yield "The usable runs do not determine the law, which takes several budgets at each size."
+        return
     if law.pinned:
-        lines.append("One size says nothing of beta, so k is that size's.")
-    if vague := [name for name in ("alpha", "beta") if law.is_vague(name)]:
-        lines.append(f"These runs do not show the sign of {listing(vague)}.")
-    return lines
+        yield "One size says nothing of beta, so k is that size's."
+    if selected:
+        yield "Runs are left out for their outcome, so the law has no intervals and shows no exponent's sign."
+    elif vague := [name for name in ("alpha", "beta") if law.is_vague(name)]:
+        yield f"These runs do not show the sign of {listing(vague)}."
+
+
+def _span(counts: Any) -> str:
+    return " to ".join(dict.fromkeys(map(format_count, (min(counts), max(counts)))))
 
 
 def _draw(points: pd.DataFrame, law: Fit | None, ax: Axes) -> Axes:

@@ -2,29 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from analysis.counts import format_count
-from analysis.plots.style import add_legend, prepare
+from analysis.plots.style import prepare
 from analysis.stages.finding import Finding, Questions
-from analysis.stages.transfer import Transfer
+from analysis.stages.groups import commonest_budget, comparable
+from analysis.stages.lines import draw_lines
+from analysis.stages.table import SCORES, UNFIT
+from analysis.stages.tuning.transfer import Transfer
 from analysis.summary import Block, records
 
 # Rows that cut their examples in different places have different `scored_tokens`.
 DATA = ["corpus", "tokenizer", "architecture", "scored_tokens"]
-TEXT_SCORES = ["exact_match", "rouge_1", "rouge_2", "rouge_l", "bleu"]
-SCORES = [prefix + name for prefix in ("", "unseen_") for name in ("loss", *TEXT_SCORES)]
 SHOWN = {"loss": "loss", "exact_match": "exact", "rouge_l": "ROUGE-L", "bleu": "BLEU"}
 SHOWN |= {"unseen_loss": "unseen loss", "unseen_rouge_l": "unseen ROUGE-L"}
-UNFIT = [f"{part}_{way}" for part in ("train", "held_out", "unseen") for way in ("cut", "dropped")]
-OPTIONAL = [*DATA, *SCORES, *UNFIT, "lora_rank", "parent_tokens", "unique_tokens", "filled", "replies"]
-OPTIONAL += ["optimizer"]
 
 
 class Tuned(Finding):
@@ -35,7 +31,9 @@ class Tuned(Finding):
 
     def summary(self) -> list[Block]:
         shown = {key: title for key, title in SHOWN.items() if self.cells[key].count()}
-        budget, cells = _common_budget(self.cells)
+        budget, tokens = commonest_budget(self.cells), self.cells["tokens"]
+        cells = self.cells.iloc[np.lexsort([tokens, tokens == budget])]
+        cells = cells.drop_duplicates(["params", "variant"], keep="last").sort_index()
         table = [
             {"size": format_count(own["params"]), "variant": own["variant"]}
             | {"tokens": format_count(own["tokens"]) if own["tokens"] else "0"}
@@ -71,7 +69,7 @@ class Tuned(Finding):
         trained = self.cells.loc[self.cells["tokens"] > 0]
         if trained.empty:
             return {}
-        budget, _ = _common_budget(trained)
+        budget = commonest_budget(trained)
         common, on = trained.loc[trained["tokens"] == budget], f"on {format_count(budget)} tokens"
         largest = trained.loc[trained["params"] == (size := trained["params"].max())]
         caption = f"The loss on replies at {format_count(size)} parameters"
@@ -85,45 +83,32 @@ class Tuned(Finding):
         return figures
 
 
-def _common_budget(cells: pd.DataFrame) -> tuple[float, pd.DataFrame]:
-    """The longest that most variants share, and each variant's cell at it, or else its longest."""
-    budget = max(cells.loc[cells["tokens"] > 0, "tokens"].mode(), default=0)
-    order = np.lexsort([cells["tokens"], cells["tokens"] == budget])
-    return budget, cells.iloc[order].drop_duplicates(["params", "variant"], keep="last").sort_index()
-
-
 def _draw(cells: pd.DataFrame, x: str, y: str, by: str, ax: Axes) -> Axes:
     prepare(ax, "LoRA rank" if x == "lora_rank" else x, SHOWN[y], percent=not y.endswith("loss"))
-    groups = cells.sort_values(x).groupby(by)
-    for (label, own), colour in zip(groups, cycle(colormaps["tab10"](range(10))), strict=False):
-        line = "o-" if any(own["inherits"]) else "s--"
-        ax.plot(own[x], own[y], line, color=colour, markersize=3.5, linewidth=1.3, label=label)
-    add_legend(ax, above=True)
-    return ax
+    return draw_lines(ax, cells.assign(control=~cells["inherits"]), x, y, by)
 
 
 def find(rows: pd.DataFrame, questions: Questions) -> list[Finding]:
-    if "instruct" not in set(rows.get("kind", default=())):
-        return []
-    rows = rows.loc[rows["kind"] == "instruct"].reindex(columns=rows.columns.union(OPTIONAL, sort=False))
-    longest = rows.groupby(["variant", "params"])["parent_tokens"].transform("max")
+    rows = rows.loc[rows["kind"] == "instruct"]
+    longest = rows.groupby(["variant", "params", "parent_family"])["parent_tokens"].transform("max")
     rows = rows.loc[~(rows["parent_tokens"] < longest)]
     rows = rows.assign(
-        inherits=rows["inherits"].astype(str).str.lower().eq("true"),
         tokens=rows["tokens"].where(rows["steps"] > 0, 0),  # an evaluation's are those that it scored
         data=rows["tokens"] * rows["filled"].fillna(1),
         repeats=rows["tokens"] > rows["unique_tokens"],
     )
-    groups, findings = [own for _, own in rows.groupby(DATA, dropna=False, sort=False)], []
-    kinds = [rows.groupby(DATA[:count], dropna=False).ngroups for count in range(1, len(DATA) + 1)]
-    telling = [key for key, more in zip(DATA, np.diff([1, *kinds]), strict=True) if more]
-    for own in groups:
-        where = f" ({', '.join(_told(key, own.iloc[0][key]) for key in telling)})" if telling else ""
+    findings = []
+    for where, own in comparable(rows, DATA).items():
+        own = own.assign(variant=_with_parents(own))
         findings.append(Tuned(f"Instruction tuning{where}", own))
         if {*(trained := own.loc[own["tokens"] > 0])["inherits"]} == {True, False}:
             findings.append(Transfer(f"What pre-training is worth{where}", trained))
     return findings
 
 
-def _told(key: str, value: Any) -> str:
-    return f"{value:,.0f} scored tokens" if key == "scored_tokens" else str(value)
+def _with_parents(rows: pd.DataFrame) -> pd.Series:
+    """A variant is one line only over a ladder of parents: those of one variant, with one of each size."""
+    variants = rows.groupby("variant")["parent_variant"].transform("nunique")
+    families = rows.groupby(["variant", "params"])["parent_family"].transform("nunique")
+    mixed = rows["variant"].isin(rows.loc[(variants > 1) | (families > 1), "variant"])
+    return rows["variant"].mask(mixed, rows["variant"] + ", from " + rows["parent_family"])
