@@ -55,3 +55,8 @@ def format_count(x: float) -> str:
             if abs(rounded) >= scale:
                 return f"{rounded / scale:.3g}{suffix}"
     return f"{rounded:.3g}".replace("e+", "e")
+
+
+def format_flops(x: float) -> str:
+    """Always with an exponent, "4.55e11", since "455B" reads as a count of parameters or tokens."""
+    return re.sub(r"e\+0*", "e", f"{x:.3g}")

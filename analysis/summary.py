@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.counts import format_count, format_flops
+
 type Block = str | pd.DataFrame  # a paragraph, or a table of text
 
 
@@ -20,10 +22,14 @@ class Summarised:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(_as_text, self.summary()))
+        return as_text(self.summary())
 
     def _repr_html_(self) -> str:
         return "\n".join(map(as_html, self.summary()))
+
+
+def as_text(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(map(_as_text, blocks))
 
 
 def _as_text(block: Block) -> str:
@@ -41,6 +47,15 @@ def as_html(block: Block) -> str:
 def listing(names: Iterable[object], most: int = 12) -> str:
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def count_table(counts: pd.DataFrame) -> pd.DataFrame:
+    """As text, with exponents in the columns of FLOPs."""
+    columns = {
+        name: column.map(format_flops if str(name).endswith("flops") else format_count)
+        for name, column in counts.items()
+    }
+    return pd.DataFrame(columns, counts.index)
 
 
 def format_range(low: float, high: float, show: Callable[[float], str] = "{:.4g}".format) -> str:

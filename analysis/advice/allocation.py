@@ -13,7 +13,7 @@ from analysis.fitting.resampling import LEVEL
 from analysis.fitting.result import Fit
 from analysis.frontier.cost import Cost
 from analysis.search import EXACT
-from analysis.summary import Block, Summarised, format_range, records
+from analysis.summary import Block, Summarised, count_table, format_range, records
 from analysis.tables.grid import beyond_the_table, require_split, require_within_reach
 
 
@@ -23,7 +23,7 @@ class Allocation(Summarised):
     notes: list[str]
 
     def summary(self) -> list[Block]:
-        table = self.budgets[["flops", "params", "tokens", "tokens_per_param"]].map(format_count)
+        table = count_table(self.budgets[["flops", "params", "tokens", "tokens_per_param"]])
         ends = zip(self.budgets.params_low, self.budgets.params_high, strict=True)
         table.insert(2, f"{LEVEL:.0%} interval", [format_range(*pair, format_count) for pair in ends])
         return [table.rename(columns={"tokens_per_param": "tokens/param"}), *self.notes]

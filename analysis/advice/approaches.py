@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.advice.allocation import best_splits
-from analysis.counts import format_count, positive_counts
+from analysis.counts import format_count, format_flops, positive_counts
 from analysis.errors import AnalysisError
 from analysis.fitting.procedure import fit
 from analysis.fitting.resampling import LEVEL
@@ -68,7 +68,7 @@ class Approaches(Summarised):
             ],
         }
         shown = (
-            [f"The best split of {format_count(self.flops)} FLOPs:", pd.DataFrame(table)] if len(rows) else []
+            [f"The best split of {format_flops(self.flops)} FLOPs:", pd.DataFrame(table)] if len(rows) else []
         )
         return [self.verdict, *shown, *self.notes, *self.caveats]
 

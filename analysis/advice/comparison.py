@@ -48,10 +48,16 @@ class Comparison(Summarised):
         return [*(block for each in self.contests for block in each.summary()), *self._caveats()]
 
     def to_dict(self) -> dict[str, Any]:
+        yardsticks = [each.to_dict() for each in self.contests]
         return {
             "baseline": self.baseline,
+            "verdicts": [
+                verdict | {"yardstick": each["name"], "baseline": each["baseline"]}
+                for each in yardsticks
+                for verdict in each["verdicts"]
+            ],
             "multipliers": records(self.multipliers),
-            "yardsticks": [each.to_dict() for each in self.contests],
+            "yardsticks": yardsticks,
             "notes": self.notes,
         }
 

@@ -8,25 +8,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.advice.multiplier import LARGEST_MULTIPLIER, Crossover, crossovers, multipliers
+from analysis.advice.multiplier import LARGEST_MULTIPLIER, Crossover, crossovers, multipliers, trends
 from analysis.advice.shared_law import EXPONENTS, FEWEST_RUNS, fit_all, richest_law
-from analysis.counts import format_count
-from analysis.fitting.resampling import LEVEL
+from analysis.advice.verdict import INTERVAL, Verdict, matched_pairs
+from analysis.counts import format_flops
 from analysis.fitting.result import Fit
 from analysis.frontier.hull import best_runs
-from analysis.summary import Block, Summarised, format_range, json_safe, listing, records
+from analysis.summary import Block, Summarised, format_range, json_safe, records
 from analysis.tables.yardsticks import Groups, Yardstick
 
 REACH = 100  # crossovers are sought up to so many times the largest run
+LEAST_SPAN = 2  # of the FLOPs that all variants cover, to say how they scale
 MOST_FOR_ALL_PAIRS = 12  # more variants than this are each held against the baseline alone
 MULTIPLIER_COLUMNS = ["flops", "loss", "multiplier", "low", "high", "extrapolated", "determined", "variant"]
-INTERVAL = f"{LEVEL:.0%} interval"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Contest(Summarised):
     yardstick: Yardstick
     baseline: str
+    verdicts: list[Verdict]  # on each of the other variants
     standings: pd.DataFrame  # variant, flops, loss, and a probe's accuracy: read off the runs, best first
     fits: dict[str, Fit]
     multipliers: pd.DataFrame  # MULTIPLIER_COLUMNS
@@ -34,7 +35,12 @@ class Contest(Summarised):
     remarks: list[str]  # on the variants and runs that are not compared
 
     def summary(self) -> list[Block]:
-        return [*self.at_equal_flops(), *self.by_laws()]
+        return [*self.sentences(), *self.at_equal_flops(), *self.by_laws()]
+
+    def sentences(self) -> list[str]:
+        label, title = self.yardstick.label, self.yardstick.title
+        quantity = "loss" if self.yardstick.name == "loss" else title[0].lower() + title[1:]
+        return [each.sentence(label(each.variant), label(self.baseline), quantity) for each in self.verdicts]
 
     def at_equal_flops(self) -> list[Block]:
         rows, yardstick = self.standings, self.yardstick
@@ -46,14 +52,15 @@ class Contest(Summarised):
         references = [f" {name}: {value:.4f}." for name, value in yardstick.references.items()]
         return [
             *yardstick.remarks,
-            f"{yardstick.title} at {format_count(rows.flops.iloc[0])} FLOPs, between each variant's best "
+            f"{yardstick.title} at {format_flops(rows.flops.iloc[0])} FLOPs, between each variant's best "
             f"runs. Less is better.{''.join(references)}",
             pd.DataFrame(table),
             *self._scatter(),
         ]
 
     def _scatter(self) -> list[str]:
-        if not self.fits:
+        """A cruder guide to luck than matched pairs, which cancel the misfit that variants share."""
+        if not self.fits or all(each.pairs for each in self.verdicts):
             return []
         errors = sum((each.residuals**2).sum() for each in self.fits.values())
         spare = sum(len(each.runs) - len(each.coefficients) for each in self.fits.values())
@@ -91,6 +98,10 @@ class Contest(Summarised):
                 "bounds": self.yardstick.bounds,
                 "references": self.yardstick.references,
                 "baseline": self.baseline,
+                "verdicts": [
+                    each.to_dict() | {"sentence": sentence}
+                    for each, sentence in zip(self.verdicts, self.sentences(), strict=True)
+                ],
                 "standings": records(self.standings),
                 "laws": laws,
                 "multipliers": records(self.multipliers),
@@ -100,7 +111,7 @@ class Contest(Summarised):
 
     def _multiplier_table(self) -> pd.DataFrame:
         def cells(row: Any) -> list[str]:
-            flops = format_count(row.flops) + " (extrapolated)" * row.extrapolated
+            flops = format_flops(row.flops) + " (extrapolated)" * row.extrapolated
             if row.determined and row.multiplier in (0, np.inf):
                 beyond = (
                     f"over {LARGEST_MULTIPLIER:g}" if row.multiplier else f"under {1 / LARGEST_MULTIPLIER:g}"
@@ -117,17 +128,15 @@ class Contest(Summarised):
     def _crossover_sentences(self) -> list[str]:
         label, sentences = self.yardstick.label, []
         for each in (each for each in self.crossovers if each.determined):
-            interval = format_range(each.low, each.high, format_count)
+            interval = format_range(each.low, each.high, format_flops)
             tested = min(self.fits[name].runs["flops"].max() for name in (each.before, each.after))
             sentences.append(
                 f"Crossover: {label(each.after)} overtakes {label(each.before)} at "
-                f"{format_count(each.flops)} FLOPs ({INTERVAL} {interval})"
+                f"{format_flops(each.flops)} FLOPs ({INTERVAL} {interval})"
                 + (". That rests on the laws, beyond the runs." if each.high > tested else ".")
             )
         if not sentences:
             sentences.append(f"These runs determine no crossover up to {REACH} times the largest of them.")
-        if vague := [f"{each.before} and {each.after}" for each in self.crossovers if not each.determined]:
-            sentences.append(f"Laws that cross, but within their errors: {listing(dict.fromkeys(vague), 6)}.")
         return sentences
 
 
@@ -144,9 +153,13 @@ def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], la
     if baseline in enough:
         fits, on_fits = fit_all(enough, law) if law else richest_law(enough, baseline)
     standings = _standings(groups, min(flops, default=np.inf))
+    matched = {
+        name: matched_pairs(runs, groups[baseline]) for name, runs in groups.items() if name != baseline
+    }
     if baseline not in fits or len(fits) < 2:
+        verdicts = [Verdict(name, own, None) for name, own in matched.items()]
         nothing = pd.DataFrame(columns=MULTIPLIER_COLUMNS)
-        return Contest(yardstick, baseline, standings, fits, nothing, [], remarks + on_fits)
+        return Contest(yardstick, baseline, verdicts, standings, fits, nothing, [], remarks + on_fits)
 
     smallest, largest = _shared_flops({name: each.runs for name, each in fits.items()})
     budgets = np.array(flops or [np.sqrt(smallest * largest), largest])
@@ -156,7 +169,9 @@ def hold_contest(yardstick: Yardstick, baseline: str, flops: Sequence[float], la
     )
     crossing = crossovers(fits, list(pairs), np.geomspace(min(smallest, largest), REACH * largest, 60))
     found = multipliers(fits[baseline], rivals, budgets)
-    return Contest(yardstick, baseline, standings, fits, found, crossing, remarks + on_fits)
+    changes = trends(fits[baseline], rivals, smallest, largest) if largest > LEAST_SPAN * smallest else {}
+    verdicts = [Verdict(name, own, changes.get(name)) for name, own in matched.items()]
+    return Contest(yardstick, baseline, verdicts, standings, fits, found, crossing, remarks + on_fits)
 
 
 def _shared_flops(groups: Groups) -> tuple[float, float]:

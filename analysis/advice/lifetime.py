@@ -16,7 +16,7 @@ from analysis.forecast.forecaster import LEVEL, Forecaster
 from analysis.frontier.cost import Cost
 from analysis.laws.repeated import PUBLISHED_R_D, effective
 from analysis.search import first_true, least
-from analysis.summary import Block, Summarised, format_range, records
+from analysis.summary import Block, Summarised, count_table, format_range, records
 from analysis.tables import Runs, Table, read_runs
 from analysis.tables.grid import FARTHEST, beyond_the_table, require_split
 from analysis.tables.reader import Reading
@@ -31,7 +31,7 @@ class Cheapest(Summarised):
     notes: list[str]
 
     def summary(self) -> list[Block]:
-        table = self.models[["params", "tokens", "flops", "serving_flops", "total_flops"]].map(format_count)
+        table = count_table(self.models[["params", "tokens", "flops", "serving_flops", "total_flops"]])
         table.insert(0, "cheapest", ["in all", "to train"][: len(table)])
         table["loss"] = self.models.loss.map("{:.4f}".format)
         if "low" in self.models:

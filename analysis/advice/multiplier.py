@@ -12,6 +12,8 @@ from analysis.fitting.result import Fit
 
 LARGEST_MULTIPLIER = 1e4
 WIDEST_INTERVAL = 100  # the ratio of its ends; a wider one determines nothing
+ALIKE = 1.05  # a multiplier that surely changes by less than this factor is constant
+TREND_MARGIN = 1.5  # without it, 7 of 40 simulated ladders with a constant multiplier were given a trend
 ROUNDS = 5  # the valley is flat: a size within 0.3% of the best has its loss to six digits
 
 
@@ -27,6 +29,20 @@ class Crossover(NamedTuple):
         return self.low > 0 and self.high < np.inf
 
 
+class Trend(NamedTuple):
+    smallest: float  # FLOPs
+    largest: float
+    change: float  # the multiplier at the largest, over that at the smallest
+    low: float
+    high: float
+
+    @property
+    def direction(self) -> str:
+        if self.low > 1 / ALIKE and self.high < ALIKE:
+            return "alike"
+        return "better" if self.low > 1 else "worse" if self.high < 1 else "unknown"
+
+
 def frontier(fit: Fit, flops: Array) -> Array:
     """The least loss at each budget; the last axis is the best fit and its resamples."""
     if fit.law.inputs == ("flops",):
@@ -36,16 +52,34 @@ def frontier(fit: Fit, flops: Array) -> Array:
 
 def multipliers(baseline: Fit, variants: dict[str, Fit], budgets: Array) -> pd.DataFrame:
     """How many times more FLOPs the baseline needs to match each variant's loss at each budget."""
-    grid = np.geomspace(budgets.min() / LARGEST_MULTIPLIER, budgets.max() * LARGEST_MULTIPLIER, 80)
-    curves = frontier(baseline, grid)
+    grid, curves = _wide_frontier(baseline, budgets)
     rows = [
         _against(baseline, grid, curves, fit, budgets).assign(variant=name) for name, fit in variants.items()
     ]
     return pd.concat(rows, ignore_index=True)
 
 
-def _against(baseline: Fit, grid: Array, curves: Array, variant: Fit, budgets: Array) -> pd.DataFrame:
-    """`curves` is the baseline's frontier on `grid`."""
+def trends(baseline: Fit, variants: dict[str, Fit], smallest: float, largest: float) -> dict[str, Trend]:
+    """The change is taken within each resample, since the multipliers at two budgets err together."""
+    budgets, found = np.array([smallest, largest]), {}
+    grid, curves = _wide_frontier(baseline, budgets)
+    for name, fit in variants.items():
+        _, ratios = _ratios(grid, curves, fit, budgets)
+        with np.errstate(all="ignore"):
+            changes = ratios[:, 1] / ratios[:, 0]
+            ends = np.array(_coarser(baseline, fit).interval(changes, logarithmic=True))
+            ends = changes[0] * (ends / changes[0]) ** TREND_MARGIN
+        found[name] = Trend(*map(float, (smallest, largest, changes[0], *ends)))
+    return found
+
+
+def _wide_frontier(baseline: Fit, budgets: Array) -> tuple[Array, Array]:
+    grid = np.geomspace(budgets.min() / LARGEST_MULTIPLIER, budgets.max() * LARGEST_MULTIPLIER, 80)
+    return grid, frontier(baseline, grid)
+
+
+def _ratios(grid: Array, curves: Array, variant: Fit, budgets: Array) -> tuple[Array, Array]:
+    """The variant's losses, and each resample's multipliers. `curves` is the baseline's, on `grid`."""
     loss, curves = _paired(frontier(variant, budgets), curves)
     log_needed = np.array(
         [
@@ -53,11 +87,15 @@ def _against(baseline: Fit, grid: Array, curves: Array, variant: Fit, budgets: A
             for own, curve in zip(loss.T, curves.T, strict=True)
         ]
     )
-    ratios = np.exp(log_needed) / budgets
+    return loss, np.exp(log_needed) / budgets
+
+
+def _against(baseline: Fit, grid: Array, curves: Array, variant: Fit, budgets: Array) -> pd.DataFrame:
+    loss, ratios = _ratios(grid, curves, variant, budgets)
     low, high = _coarser(baseline, variant).interval(ratios, logarithmic=True)
 
     # Beyond the grid a multiplier is 0 or infinite and has no interval, but the resamples may agree on that.
-    out_of_reach = np.isinf(log_needed[0]) & ((ratios == ratios[0]).mean(axis=0) >= LEVEL)
+    out_of_reach = np.isin(ratios[0], [0, np.inf]) & ((ratios == ratios[0]).mean(axis=0) >= LEVEL)
 
     def outside(fit: Fit, flops: Array) -> Array:
         return (flops > 2 * fit.runs["flops"].max()) | (flops < fit.runs["flops"].min() / 2)

@@ -27,7 +27,7 @@ def richest_law(groups: Groups, baseline: str) -> tuple[dict[str, Fit], list[str
     *richer, plainest = LAWS if has_grids else LAWS[1:]
 
     def noted(remarks: list[str], passed_over: Sequence[str]) -> list[str]:
-        note = f"This law stands in for those that the runs do not determine: {listing(passed_over)}."
+        note = f"The runs are too few or too noisy to fit a richer law ({listing(passed_over)})."
         return [note, *remarks] if passed_over else remarks
 
     for number, law in enumerate(richer):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.arrays import Array, Rows
+from analysis.counts import format_flops
 from analysis.errors import AnalysisError
 from analysis.forecast.backtest import backtest
 from analysis.forecast.blend import Blend, determines_a_forecast
@@ -16,11 +17,14 @@ from analysis.frontier.cost import Cost
 from analysis.laws.repeated import effective
 from analysis.tables.grid import (
     LINE_HALF_WIDTH,
+    TESTED_REACH,
     Line,
     count_distinct,
     plane,
     require_split,
     require_within_reach,
+    seems_in_other_units,
+    within_reach,
 )
 from analysis.tables.runs import Runs
 
@@ -63,6 +67,8 @@ class Forecaster:
         unique = np.where(np.isnan(unique), np.inf, unique)
         unsized = np.isnan(params) & np.isnan(tokens)
         params, tokens, flops = self._complete(params, tokens, flops, unique)
+        for row in np.flatnonzero(unsized & ~self._reaches(params, tokens)):
+            self._refuse_large_budget(flops[row], unique[row])
         require_within_reach(self.runs, params, tokens)
         self._require_on_line(params, tokens)
         worth = effective(tokens, unique)
@@ -89,13 +95,14 @@ class Forecaster:
 
     def best_split(self, flops: Rows, unique: Rows | float = np.inf) -> tuple[Rows, Rows]:
         require_split(self.runs)
-        cap = np.asarray(unique)
-        params, tokens = self.cost.best_split(
-            lambda size, seen: self.blend.law(size, effective(seen, cap)), flops
-        )
+        params, tokens = self._valley(flops, unique)
         if np.isnan(params).any():
             raise AnalysisError("No split of a budget can be advised: these runs show no best size.")
         return params, tokens
+
+    def _valley(self, flops: Rows, unique: Rows | float) -> tuple[Rows, Rows]:
+        cap = np.asarray(unique)
+        return self.cost.best_split(lambda size, seen: self.blend.law(size, effective(seen, cap)), flops)
 
     def _split_interval(self, best: pd.DataFrame, unique: Rows) -> pd.DataFrame:
         """An error in the slope across the valley moves its bottom by that error over the curvature."""
@@ -132,6 +139,21 @@ class Forecaster:
             params[unsized], _ = self.best_split(flops[unsized], unique[unsized])
         tokens = np.where(np.isnan(tokens), flops / self.cost.per_token(params), tokens)
         return params, tokens, np.where(np.isnan(flops), tokens * self.cost.per_token(params), flops)
+
+    def _reaches(self, params: Rows, tokens: Rows) -> Rows:
+        return within_reach(self.runs, "params", params) & within_reach(self.runs, "tokens", tokens)
+
+    def _refuse_large_budget(self, flops: float, unique: float) -> None:
+        largest = self.runs["flops"].max()
+        if flops < largest or seems_in_other_units(self.runs):
+            return
+        budgets = np.outer(10.0 ** np.arange(int(np.log10(largest)), np.log10(flops)), range(1, 10)).ravel()
+        most = budgets[self._reaches(*self._valley(budgets, unique))].max(initial=largest)
+        raise AnalysisError(
+            f"{format_flops(flops)} FLOPs is too far beyond the table's largest run, of "
+            f"{format_flops(largest)}. The largest budget that it supports is {format_flops(most)}, and "
+            f"forecasts are untested beyond {format_flops(TESTED_REACH * largest)}. Add larger runs."
+        )
 
     def _require_on_line(self, params: Rows, tokens: Rows) -> None:
         if self.line and (self.line.distance(plane(params, tokens)) > 2 * LINE_HALF_WIDTH).any():

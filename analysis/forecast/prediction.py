@@ -7,11 +7,11 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from analysis.counts import Counts, format_count, positive_counts
+from analysis.counts import Counts, format_count, format_flops, positive_counts
 from analysis.errors import AnalysisError
 from analysis.forecast.forecaster import LEVEL, Forecaster
 from analysis.forecast.influence import influence_notes
-from analysis.summary import Block, Summarised, format_range, records
+from analysis.summary import Block, Summarised, count_table, format_range, records
 from analysis.tables import Runs, Table, read_runs, read_targets
 from analysis.tables.grid import beyond_the_table
 from analysis.tables.reader import Reading
@@ -64,7 +64,7 @@ class Forecast(Summarised):
             {
                 "loss": rows.loss.map("{:.4f}".format),
                 f"{LEVEL:.0%} interval": rows.low.map("{:.4f} to ".format) + rows.high.map("{:.4f}".format),
-                **{quantity: rows[quantity].map(format_count) for quantity in ("params", "tokens", "flops")},
+                **count_table(rows[["params", "tokens", "flops"]]),
                 "x largest run": self.reach.map(format_count),
             }
         )
@@ -74,7 +74,7 @@ class Forecast(Summarised):
             return format_range(row[f"{quantity}_low"], row[f"{quantity}_high"], format_count)
 
         return [
-            f"The best split of {format_count(row.flops)} FLOPs has {span(row, 'params')} parameters and "
+            f"The best split of {format_flops(row.flops)} FLOPs has {span(row, 'params')} parameters and "
             f"{span(row, 'tokens')} tokens ({LEVEL:.0%} interval, if the exponents do not change with size)."
             for _, row in self.predictions.iterrows()
             if row.get("params_low", 0) > 0

@@ -5,7 +5,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from analysis.counts import format_count
+from analysis.counts import format_flops
 from analysis.errors import AnalysisError
 from analysis.frontier.optima import Optima
 from analysis.frontier.profiles import Path, at_budgets, paths
@@ -39,6 +39,6 @@ def envelope(curves: Table | Runs, **reading: Unpack[Reading]) -> Optima:
         if middle.contested:
             points.append(middle.drop("contested"))
         else:
-            dropped[format_count(middle.flops)] = "minimum at an edge"
+            dropped[format_flops(middle.flops)] = "minimum at an edge"
     frame = pd.DataFrame(points, dtype=float).reset_index(drop=True)
     return Optima("Envelope of training curves", frame, dropped, curves.caveats())

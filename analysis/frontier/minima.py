@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.arrays import Rows
-from analysis.counts import format_count
+from analysis.counts import format_flops
 from analysis.errors import AnalysisError
 from analysis.frontier.optima import Optima
 from analysis.frontier.profiles import COLUMNS, isoflop_profiles, shares_budgets
@@ -75,7 +75,7 @@ def isoflop(table: Table | Runs, method: str = "parabola", **reading: Unpack[Rea
     runs = read_runs(table, **reading).tuned()
     points, dropped = [], {}
     for profile in isoflop_profiles(runs) if len(runs) else []:
-        budget = format_count(profile.flops.iloc[0])
+        budget = format_flops(profile.flops.iloc[0])
         if not has_a_curve(profile):
             dropped[budget] = "fewer than three sizes"
         elif (found := minimum_of(profile, method)) is not None:

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from analysis.counts import format_count
 from analysis.errors import AnalysisError
 from analysis.fitting.resampling import LEVEL
-from analysis.summary import Block, Summarised, format_range, json_safe, listing, records
+from analysis.summary import Block, Summarised, count_table, format_range, json_safe, listing, records
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,7 +55,7 @@ class Optima(Summarised):
         return [f"Dropped ({why}): {listing(names)} FLOPs." for why, names in budgets.items()]
 
     def summary(self) -> list[Block]:
-        table = self.points[["flops", "params", "tokens"]].map(format_count)
+        table = count_table(self.points[["flops", "params", "tokens"]])
         headline = (
             f"{self.method}: params grow as C^{self.exponent():.4f} ({LEVEL:.0%} interval "
             f"{format_range(*self.interval)}) and tokens as C^{self.exponent('tokens'):.4f}."

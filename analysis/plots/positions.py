@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from analysis.counts import format_count
+from analysis.counts import format_flops
 from analysis.errors import AnalysisError
 from analysis.plots.style import MUTED, add_legend, prepare
 from analysis.plots.variants import MARKERS
@@ -26,7 +26,7 @@ def plot_positions(study: Table, ax: Axes | None = None) -> Axes:
         if run.role == "reference":
             ax.plot(places, rows.loss, ":", color=MUTED, linewidth=1.3, label=variant)
         else:
-            number, label = int(run.number), f"{variant} ({format_count(run.flops)} FLOPs)"
+            number, label = int(run.number), f"{variant} ({format_flops(run.flops)} FLOPs)"
             marker = MARKERS[number % len(MARKERS)]
             ax.plot(places, rows.loss, f"C{number % 10}{marker}-", markersize=3, linewidth=1.3, label=label)
     add_legend(ax, above=len(ax.lines) > 3)

@@ -10,8 +10,8 @@ from analysis.errors import AnalysisError
 from analysis.frontier.curves import training_paths
 from analysis.frontier.hull import lower_hull
 from analysis.frontier.minima import has_a_curve, minimum_of, trace
-from analysis.frontier.profiles import isoflop_profiles
-from analysis.plots.style import ACCENT, INK, add_legend, prepare, shade_by
+from analysis.frontier.profiles import isoflop_profiles, shares_budgets
+from analysis.plots.style import ACCENT, INK, MUTED, add_legend, prepare, shade_by
 from analysis.tables import Runs, Table, read_runs
 from analysis.tables.grid import count_distinct
 from analysis.tables.reader import Reading, read_curves
@@ -54,8 +54,12 @@ def plot_curves(curves: Table | Runs, ax: Axes | None = None, **reading: Unpack[
 def plot_isoflop(
     table: Table | Runs, ax: Axes | None = None, method: str = "parabola", **reading: Unpack[Reading]
 ) -> Axes:
-    """Loss against size at each budget, with each minimum that is not at an edge."""
-    profiles = list(filter(has_a_curve, isoflop_profiles(_some(read_runs(table, **reading)).tuned())))
+    """Loss against size at each budget, with each minimum that is not at an edge.
+
+    Points that are interpolated between runs are hollow. A parabola that opens downwards gives way to dots.
+    """
+    runs = _some(read_runs(table, **reading)).tuned()
+    profiles, measured = list(filter(has_a_curve, isoflop_profiles(runs))), shares_budgets(runs)
     if not profiles:
         raise AnalysisError("No budget is covered by three sizes, so there are no IsoFLOP curves.")
     ax = prepare(ax, "params", "loss")
@@ -63,10 +67,15 @@ def plot_isoflop(
     for profile in profiles:
         colour = shade(profile.flops.to_numpy())[0]
         curve = trace(profile, method)[::200]
-        ax.plot(curve.params, curve.loss, color=colour, linewidth=1.2)
-        ax.plot(profile.params, profile.loss, "o", color=colour, markersize=3.5)
+        if method != "parabola" or np.diff(curve.loss, 2).mean() > 0:
+            ax.plot(curve.params, curve.loss, color=colour, linewidth=1.2)
+        else:
+            ax.plot(profile.params, profile.loss, ":", color=colour, linewidth=0.8)
+        ax.plot(profile.params, profile.loss, "o", color=colour, ms=4, mfc=colour if measured else "white")
+    if not measured:
+        ax.plot([], [], "o", color=MUTED, ms=4, mfc="white", label="Interpolated")
     minima = [found for profile in profiles if (found := minimum_of(profile, method)) is not None]
     sizes, losses = [found.params for found in minima], [found.loss for found in minima]
-    ax.plot(sizes, losses, "D", color=ACCENT, markersize=4.5, label="Minimum")
+    ax.plot(sizes, losses, "D", color=ACCENT, markersize=4.5, label="Minimum" if minima else None)
     add_legend(ax)
     return ax

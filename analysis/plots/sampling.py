@@ -112,6 +112,8 @@ def plot_joint(law: JointFit, ax: Axes | None = None) -> Axes:
 
 def plot_advice(advice: Advice, ax: Axes | None = None) -> Axes:
     """The accuracy that the budget buys at each k, with the best size and training for that k."""
+    if advice.plans.empty:
+        raise AnalysisError(" ".join(advice.law.warnings))
     plans, best = advice.by_k, advice.plans.iloc[0]
     ax = _prepare(ax, plans, "k", f"Accuracy, {LABELS[advice.law.method]}")
     ax.fill_between(plans.k, plans.low, plans.high, color=INK, alpha=0.1, linewidth=0)

@@ -1,42 +1,52 @@
 """What the figures share. Nothing here changes Matplotlib's global settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from analysis.arrays import Array, Rows
-from analysis.counts import format_count
+from analysis.counts import format_count, format_flops
 
 INK, MUTED, ACCENT = "#1f2933", "#7b8794", "#d1495b"
 SHADES = ListedColormap(colormaps["viridis_r"](np.linspace(0.12, 1, 128)))  # without the faint yellow
 LABELS = {"params": "Parameters", "tokens": "Tokens", "flops": "Training FLOPs", "loss": "Loss"}
+TICK_GAP = 1.15  # times the room that Matplotlib allows a label, which "200M" fills
 
 
 class RoundTicks(Locator):
-    """A handful of round values on a logarithmic axis, whether it spans 10% or ten decades."""
+    """As many round values as a logarithmic axis has room for, whether it spans 10% or ten decades."""
 
     def __call__(self) -> list[float]:
         low, high = sorted(self.axis.get_view_interval()) if self.axis else (1, 10)
-        if high < 5 * low:
-            return [*MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high)]
-        decades = 10.0 ** np.arange(np.floor(np.log10(low)), np.log10(high) + 1)
-        for steps in ([1, 2, 3, 5], [1, 2, 5], [1, 3], [1]):
-            ticks = [float(tick) for tick in np.outer(decades, steps).flat if low <= tick <= high]
-            if len(ticks) <= (5 if len(steps) > 3 else 6):
-                return ticks
-        return list(decades[:: len(decades) // 7 + 1])
+        room = max(self.axis.get_tick_space(), 2) if self.axis else 9
+        least_gap = (TICK_GAP if isinstance(self.axis, XAxis) else 1) * np.log(high / low) / room
+        choices = (ticks[(low <= ticks) & (ticks <= high)] for ticks in _round_values(low, high))
+        fitting = (ticks for ticks in choices if len(ticks) <= 7 and all(np.diff(np.log(ticks)) >= least_gap))
+        return next(fitting, np.array([])).tolist()
+
+
+def _round_values(low: float, high: float) -> Iterator[Rows]:
+    """Ever sparser."""
+    if high < 5 * low:
+        for bins in range(6, 1, -1):
+            yield np.asarray(MaxNLocator(bins, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high))
+    powers = np.arange(np.floor(np.log10(low)), np.log10(high) + 1)
+    for steps in ([1, 2, 3, 5], [1, 2, 5], [1, 3]):
+        yield np.outer(10.0**powers, steps).ravel()
+    for stride in range(1, len(powers) + 1):
+        yield 10.0 ** powers[powers >= np.log10(low)][::stride]
 
 
 def _tick_text(x: float, quantity: str) -> str:
     if x < 1000:
         return f"{x:.4g}"
-    return f"{x:.3g}".replace("e+0", "e").replace("e+", "e") if quantity == "flops" else format_count(x)
+    return format_flops(x) if quantity == "flops" else format_count(x)
 
 
 def percent_text(share: float, _position: int) -> str:
@@ -77,6 +87,9 @@ def shade_by(ax: Axes, quantity: str, values: Rows) -> Callable[[Array], Array]:
     bar = ax.figure.colorbar(shades, ax=ax, aspect=35, pad=0.02)
     bar.ax.spines["outline"].set_visible(False)
     _label_ticks(bar.ax.yaxis, quantity)
+    # Layout engines leave a colour bar no margin. The blank line parts its label from the next panel's.
+    bar.set_label(bar.ax.get_ylabel() + "\n", fontsize="small")
+    bar.ax.tick_params(labelsize="small", length=2, pad=2)
     return lambda at: np.asarray(shades.to_rgba(np.atleast_1d(at)))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from analysis.counts import format_count
+from analysis.counts import format_count, format_flops
 from analysis.plots import plot_positions
 from analysis.report.sections import Section
 from analysis.tables import Table
@@ -39,7 +39,7 @@ def _ends(stretches: pd.DataFrame) -> pd.DataFrame:
     for variant, own in stretches.groupby("variant", sort=False):
         losses = {name: _mean(own[within[own.index]]) for name, within in parts.items()}
         flops = own.flops.iloc[0]
-        rows.append({"variant": variant, "flops": "" if np.isnan(flops) else format_count(flops), **losses})
+        rows.append({"variant": variant, "flops": "" if np.isnan(flops) else format_flops(flops), **losses})
     return pd.DataFrame(rows)
 
 

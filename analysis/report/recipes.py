@@ -8,13 +8,13 @@ import pandas as pd
 
 from analysis import plots
 from analysis.advice.approaches import approaches
-from analysis.counts import format_count
+from analysis.counts import format_count, format_flops
 from analysis.fitting.procedure import fit
 from analysis.forecast.forecaster import Forecaster
 from analysis.forecast.prediction import Forecast
 from analysis.plots.forecasts import draw_checks
 from analysis.report.sections import Section
-from analysis.summary import Block, format_range
+from analysis.summary import Block, count_table, format_range
 from analysis.tables import Runs, Table
 from analysis.tables.folder import Folder
 from analysis.tables.grid import why_no_split
@@ -113,7 +113,7 @@ def _forecast_sentence(forecast: Forecast) -> str:
         else f"the best split, {model},"
     )
     return (
-        f"With {format_count(run.flops)} FLOPs ({format_count(forecast.reach.iloc[0])}x the largest run), "
+        f"With {format_flops(run.flops)} FLOPs ({format_count(forecast.reach.iloc[0])}x the largest run), "
         f"{advice} should reach a loss of {run.loss:.3f} (90% interval {format_range(run.low, run.high)})."
     )
 
@@ -134,5 +134,5 @@ def _check_sentence(check: pd.Series) -> str:
 
 def _run_table(runs: Runs) -> pd.DataFrame:
     rows = runs.frame.sort_values(["params", "tokens"])
-    counts = rows[["params", "tokens", "flops"]].map(format_count)
+    counts = count_table(rows[["params", "tokens", "flops"]])
     return counts.assign(loss=rows.loss.map("{:.4f}".format), run=rows.run)

@@ -45,11 +45,13 @@ def write_curves_report(
     out, law, asked = web_page(out), law or (advice and advice.law), []
     if advice:
         asked.append(Section(TITLE, [advice.headline()], blocks=advice.summary()[1:]))
-        asked[-1].draw("What the budget buys at each k", partial(plot_advice, advice))
+        if len(advice.plans):
+            asked[-1].draw("What the budget buys at each k", partial(plot_advice, advice))
     if law:
-        asked.append(Section("Joint law", blocks=law.summary()))
+        asked.append(Section("Joint law", blocks=law.description() if advice else law.summary()))
         asked[-1].draw(LAW_CAPTION, partial(plot_joint, law))
-    return render(out, title=title, sampling=asked + _describe(found, None if law else command))
+    sections = [*_verdict(found), *asked, *_describe(found, None if law else command)]
+    return render(out, title=title, sampling=sections)
 
 
 def study_sampling(table: Table) -> list[Section]:
@@ -57,9 +59,14 @@ def study_sampling(table: Table) -> list[Section]:
     if not (is_study(table) and (Path(str(table)) / "samples.csv").is_file()):
         return []
     try:
-        return _describe(curves(table), STUDY_COMMAND)
+        found = curves(table)
+        return [*_verdict(found), *_describe(found, STUDY_COMMAND)]
     except AnalysisError as error:
         return [Section("Test-time compute", blocks=[str(error)])]
+
+
+def _verdict(found: Curves) -> list[Section]:
+    return [Section("A larger model or more samples", found.headlines())] if found.verdicts else []
 
 
 def _describe(found: Curves, command: str | None) -> list[Section]:
@@ -71,9 +78,7 @@ def _describe(found: Curves, command: str | None) -> list[Section]:
     _draw_methods(found, sections[-1])
     if command:
         sections += [default_advice(found, family, command) for family in ladders[:MOST_FAMILIES]]
-    if ladders and (found.points.flops > 0).any():
-        none = "No smaller model that is behind with one sample overtakes a larger one at no more cost."
-        sections.append(Section("Small against large", blocks=found.overtaking() or [none]))
+    sections.append(Section("Small against large", blocks=found.overtaking()))
     sections.append(Section("Each model", blocks=[*found.tables(), *found.notes]))
     return [section for section in sections if section.lead or section.figures or section.blocks]
 

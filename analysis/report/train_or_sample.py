@@ -5,14 +5,15 @@ from functools import partial
 
 import pandas as pd
 
-from analysis.counts import format_count
+from analysis.counts import format_count, format_flops
 from analysis.errors import AnalysisError
 from analysis.plots.sampling import plot_joint
 from analysis.report.sections import Section
-from analysis.sampling.advice import Advice, advise, best_measured, typical_budget
+from analysis.sampling.advice import Advice, advise, typical_budget
 from analysis.sampling.families import Family
 from analysis.sampling.joint import fit_joint
 from analysis.sampling.joint_law import JointFit
+from analysis.sampling.measured import describe_decoding
 from analysis.sampling.methods import LABELS
 from analysis.sampling.model_curves import format_accuracy
 from analysis.sampling.result import Curves
@@ -35,45 +36,55 @@ def default_advice(found: Curves, family: Family, command: str) -> Section:
         plans = {count: advise(law, budget, count) for count in queries}
         section.lead += [_sentence(law, budget, plans), *law.warnings]
         where = [f"--where {shlex.quote(f'{header}={value}')}" for header, value in family.where.items()]
-        options = f"--flops {format_count(budget)} --queries {format_count(queries[-1])}"
+        options = f"--flops {format_flops(budget)} --queries {format_count(queries[-1])}"
         section.blocks += [
-            _table(plans, budget),
+            _table(plans),
             *_notes(plans, law),
             f"For a budget of your own: {' '.join([command, options, *where])}",
         ]
     section.draw(LAW_CAPTION, partial(plot_joint, law))
-    section.blocks += [
-        block for block in law.summary() if not (isinstance(block, str) and block in section.lead)
-    ]
+    section.blocks += law.description() if section.lead else law.summary()
     return section
 
 
 def _sentence(law: JointFit, budget: float, plans: dict[float, Advice]) -> str:
     def plan(queries: float) -> str:
-        best = plans[queries].plans.iloc[0]
-        return (
-            f"for {format_count(queries)} queries, {format_count(best.params)} parameters on "
-            f"{format_count(best.tokens)} tokens with k = {best.k:,.0f}"
-        )
+        if law.can_advise:
+            best = plans[queries].plans.iloc[0]
+            model = f"{format_count(best.params)} parameters on {format_count(best.tokens)} tokens"
+            choice = f"{model} with {describe_decoding(best.method, best.k)}"
+        else:
+            choice = _measured(plans[queries])
+        return f"for {format_count(queries)} queries, {choice}"
 
-    ends = "; ".join(map(plan, sorted({min(plans), max(plans)})))
+    source = f"The law for {LABELS[law.method]} advises" if law.can_advise else "The best measured plan is"
     return (
-        f"Take {format_count(budget)} FLOPs, about what the costliest model took to train, for training and "
-        f"serving together. The law for {LABELS[law.method]} then advises: {ends}."
+        f"Take {format_flops(budget)} FLOPs, about what the costliest model took to train, for training and "
+        f"serving together. {source}: {'; '.join(map(plan, sorted({min(plans), max(plans)})))}."
     )
 
 
-def _table(plans: dict[float, Advice], budget: float) -> pd.DataFrame:
-    def row(queries: float, advice: Advice) -> dict[str, str]:
+def _measured(advice: Advice) -> str:
+    seen = advice.measured
+    return "none" if seen is None else f"{seen.model} with {describe_decoding(seen.method, seen.k)}"
+
+
+def _table(plans: dict[float, Advice]) -> pd.DataFrame:
+    def by_law(advice: Advice) -> dict[str, str]:
         best, single = advice.plans.iloc[0], advice.plans.iloc[-1]
-        seen = best_measured(advice.law, budget, queries)
         return {
-            "queries": format_count(queries),
             **best[["params", "tokens", "k"]].map(format_count),
             "k in refits": format_range(*advice.intervals["k"], format_count),
             "accuracy": format_accuracy(best),
-            "best with one sample": format_accuracy(single) if single.k == 1 else "",
-            "best measured": "" if seen is None else f"{seen.accuracy:.3f}: {seen.model}, k = {seen.k:,}",
+            "best with one reply": format_accuracy(single) if single.k == 1 else "",
+        }
+
+    def row(queries: float, advice: Advice) -> dict[str, str]:
+        return {
+            "queries": format_count(queries),
+            **(by_law(advice) if len(advice.plans) else {}),
+            "best measured": _measured(advice),
+            "its accuracy": "" if advice.measured is None else format_accuracy(advice.measured),
         }
 
     return pd.DataFrame([row(*each) for each in plans.items()])
@@ -86,8 +97,9 @@ def _notes(plans: dict[float, Advice], law: JointFit) -> list[str]:
     own = {
         queries: [note for note in advice.notes if note not in shared] for queries, advice in plans.items()
     }
+    common = " ".join(note for note in shared if note not in law.warnings)
     return [
-        " ".join(note for note in shared if note not in law.warnings),
+        *filter(None, [common]),
         *(
             f"For {format_count(queries)} queries: {' '.join(notes)}"
             for queries, notes in own.items()

@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 
 from analysis.arrays import Array
-from analysis.counts import format_count, positive_counts
+from analysis.counts import format_count, format_flops, positive_counts
 from analysis.errors import AnalysisError
 from analysis.sampling.intervals import LEVEL, TAIL
 from analysis.sampling.joint_law import JointFit
-from analysis.sampling.methods import LABELS, ORACLES, SCORED
+from analysis.sampling.measured import best_measured, describe_decoding, greedy_worth, training_flops
+from analysis.sampling.methods import ORACLES, SCORED
 from analysis.sampling.model_curves import format_accuracy
 from analysis.sampling.samples import Samples
-from analysis.summary import Block, Summarised, format_range, json_safe, records
+from analysis.summary import Block, Summarised, count_table, format_range, json_safe, records
 
 REACH = 10  # N and D are sought within this factor of the table's, and k among the measured
 NO_PRICE = "Advice needs the cost of a sample: a column tokens or flops."
@@ -24,23 +25,38 @@ NO_PRICE = "Advice needs the cost of a sample: a column tokens or flops."
 @dataclass(frozen=True, repr=False, eq=False)
 class Advice(Summarised):
     law: JointFit
-    # Row 0 is the answer; row 1, if that samples more than once, is the best plan with one sample.
-    plans: pd.DataFrame  # params, tokens, k, train_flops, serving_flops, accuracy, low, high
+    measured: pd.Series | None  # the table's own best model, method and k within the budget
+    # Row 0 is the answer; row 1, if that samples more than once, is the best plan with one reply.
+    # There are none if the law fits too badly.
+    plans: pd.DataFrame  # params, tokens, method, k, train_flops, serving_flops, accuracy, low, high
     by_k: pd.DataFrame  # the best plan at each k
     intervals: dict[str, tuple[float, float]]  # of the best params, tokens and k over the law's refits
     notes: list[str]
 
     def headline(self) -> str:
+        if (seen := self.measured) is None:
+            measured = "The budget pays for none of the measured models."
+        else:
+            measured = (
+                f"The best measured plan within the budget is {seen.model} with "
+                f"{describe_decoding(seen.method, seen.k)}, which scores {format_accuracy(seen)}. It takes "
+                f"{format_flops(seen.train_flops)} FLOPs to train and "
+                f"{format_flops(seen.serving_flops)} to serve."
+            )
+        if self.plans.empty:
+            return measured
         best = self.plans.iloc[0]
         return (
-            f"Train {format_count(best.params)} parameters on {format_count(best.tokens)} tokens, and draw "
-            f"k = {best.k:,.0f} for each query. "
-            f"The law puts {LABELS[self.law.method]} at {format_accuracy(best)}."
+            f"Train {format_count(best.params)} parameters on {format_count(best.tokens)} tokens, and answer "
+            f"with {describe_decoding(best.method, best.k)}. The law puts that at {format_accuracy(best)}. "
+            f"{measured}"
         )
 
     def summary(self) -> list[Block]:
-        table = self.plans[["params", "tokens", "k", "train_flops", "serving_flops"]].map(format_count)
-        table.insert(0, "plan", ["best", "one sample"][: len(table)])
+        if self.plans.empty:
+            return [self.headline(), *self.notes]
+        table = count_table(self.plans[["params", "tokens", "k", "train_flops", "serving_flops"]])
+        table.insert(0, "plan", ["best", "one reply"][: len(table)])
         table["accuracy"] = self.plans.apply(format_accuracy, axis="columns")
         spans = ", ".join(
             f"{name} {format_range(*span, format_count)}" for name, span in self.intervals.items()
@@ -48,13 +64,14 @@ class Advice(Summarised):
         return [self.headline(), table, f"{LEVEL:.0%} of the law's refits advise {spans}.", *self.notes]
 
     def to_dict(self) -> dict[str, Any]:
-        best, *others = records(self.plans)
-        rest = {
-            "one_sample": (others or [best])[0],
-            "intervals": json_safe(self.intervals),
+        found = {
+            "withheld": self.plans.empty,
+            "measured": None if self.measured is None else records(self.measured.to_frame().T)[0],
             "notes": self.notes,
         }
-        return {"method": self.law.method} | best | rest
+        if not (plans := records(self.plans)):
+            return found
+        return plans[0] | {"one_sample": plans[-1], "intervals": json_safe(self.intervals)} | found
 
 
 def advise(
@@ -63,8 +80,19 @@ def advise(
     """`flops` pays for training and for serving all `queries`, unless serving has its own `serving_flops`."""
     (budget,), (served,) = positive_counts("flops", flops), positive_counts("queries", queries)
     cap = None if serving_flops is None else positive_counts("serving_flops", serving_flops)[0]
+    if not all(law.curves.models[name].samples.price.flops_per_sample > 0 for name in law.points.model):
+        raise AnalysisError(NO_PRICE)
+    measured = best_measured(law, budget, served, cap)
+    if not law.can_advise:
+        notes = [*law.warnings, *(_notes_on_method(measured.method) if measured is not None else [])]
+        return Advice(law, measured, pd.DataFrame(), pd.DataFrame(), {}, notes)
+
     plans, costing = _affordable(law, budget, served, cap)
-    inputs = [plans[column].to_numpy(float) for column in ("params", "tokens", "k")]
+    # A greedy reply is priced as one sample, and credited with as many as it is measured to be worth.
+    worth = greedy_worth(law)
+    greedy = (plans.k == 1) & (worth is not None)
+    plans["method"] = np.where(greedy, "greedy", law.method)
+    inputs = [plans.params.to_numpy(), plans.tokens.to_numpy(), np.where(greedy, worth or 1, plans.k)]
     plans["accuracy"] = law.evaluate(*inputs)
     by_k = plans.loc[plans.groupby("k").accuracy.idxmax()]
     chosen = list(dict.fromkeys([by_k.accuracy.idxmax(), *by_k.index[by_k.k == 1]]))
@@ -81,14 +109,25 @@ def advise(
         high=(by_k.accuracy + np.hypot(high - by_k.accuracy, miss)).clip(upper=1),
     )
     intervals = {str(name): (float(span.iloc[0]), float(span.iloc[1])) for name, span in spans.items()}
-    notes = [costing, *_notes_on_limits(law, by_k.loc[chosen].iloc[0]), *law.warnings]
-    return Advice(law, by_k.loc[chosen].reset_index(drop=True), by_k.reset_index(drop=True), intervals, notes)
+    plans = by_k.loc[chosen].reset_index(drop=True)
+    notes = [
+        costing,
+        *_notes_on_limits(law, plans.iloc[0]),
+        *_notes_on_method(plans.method[0]),
+        *law.warnings,
+    ]
+    if worth:
+        notes.append(
+            f"On these models one greedy reply does at least as well as "
+            f"{describe_decoding(law.method, int(worth + 1e-6))}, and the law counts it so."
+        )
+    return Advice(law, measured, plans, by_k.reset_index(drop=True), intervals, notes)
 
 
 def typical_budget(law: JointFit) -> tuple[float, list[float]]:
     """What the costliest model took to train, and numbers of queries that cost up to about as much."""
     models = [law.curves.models[name].samples for name in law.points.model.unique()]
-    costs = [_training_flops(samples) for samples in models]
+    costs = [training_flops(samples) for samples in models]
     budget, per_query = float(f"{max(costs):.2g}"), models[np.argmax(costs)].price.flops(np.array(1))
     if not per_query > 0:
         raise AnalysisError(NO_PRICE)
@@ -96,24 +135,9 @@ def typical_budget(law: JointFit) -> tuple[float, list[float]]:
     return budget, sorted({max(1.0, float(most) / share) for share in (100, 10, 1)})
 
 
-def best_measured(law: JointFit, budget: float, queries: float) -> pd.Series | None:
-    """The best point of the table itself that the budget pays for. It does not rest on the law's form."""
-    points = law.curves.points.loc[law.points.index]
-    training = np.array([_training_flops(law.curves.models[name].samples) for name in points.model])
-    points = points[training + queries * points.flops <= budget]
-    return points.iloc[points.accuracy.to_numpy().argmax()] if len(points) else None
-
-
-def _training_flops(samples: Samples) -> float:
-    training = samples.training
-    return training.flops if training.flops > 0 else 6 * training.params * training.tokens
-
-
 def _affordable(law: JointFit, budget: float, queries: float, cap: float | None) -> tuple[pd.DataFrame, str]:
     """A grid of sizes and ks, each trained on all the tokens that the budget leaves; and how it is costed."""
     models = [law.curves.models[name].samples for name in law.points.model.unique()]
-    if not all(samples.price.flops_per_sample > 0 for samples in models):
-        raise AnalysisError(NO_PRICE)
     sizes = np.geomspace(law["params"].min() / REACH, law["params"].max() * REACH, 400)
     ks = np.unique(np.geomspace(1, law["k"].max(), 120).round().astype(int))
     params, k = (grid.ravel() for grid in np.meshgrid(sizes, ks))
@@ -148,7 +172,7 @@ def _affordable(law: JointFit, budget: float, queries: float, cap: float | None)
         raise AnalysisError(
             f"No model within {REACH}x of the table's sizes and training tokens fits this budget and "
             f"{format_count(queries)} queries. The table's models took up to "
-            f"{format_count(6 * (law['params'] * law['train_tokens']).max())} FLOPs to train."
+            f"{format_flops(6 * (law['params'] * law['train_tokens']).max())} FLOPs to train."
         )
     paid = "Training and serving have a budget each" if cap else "The budget pays for training and serving"
     rule = "the table's own FLOPs per token" if counted else "6ND"
@@ -168,8 +192,13 @@ def _notes_on_limits(law: JointFit, best: pd.Series) -> list[str]:
             notes.append(f"The advised {name} lies {beyond:.2g}x outside the table's{limit}.")
     if best.k == law["k"].max():
         notes.append("The advised k is the largest measured, and more may be better still.")
-    if law.method in ORACLES:
+    return notes
+
+
+def _notes_on_method(method: str) -> list[str]:
+    notes = []
+    if method in ORACLES:
         notes.append("This plan needs an oracle to pick the right sample, and takes it to be free.")
-    if law.method in SCORED:
+    if method in SCORED:
         notes.append("A verifier is charged for the samples that it scores, but not for its own training.")
     return notes

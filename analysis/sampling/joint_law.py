@@ -11,7 +11,6 @@ from scipy.special import softmax
 from analysis.arrays import Array, PointPerFit, Rows
 from analysis.counts import format_count
 from analysis.laws.law import typical
-from analysis.sampling.comparisons import against_greedy
 from analysis.sampling.intervals import LEVEL, TAIL
 from analysis.sampling.methods import LABELS
 from analysis.sampling.result import Curves
@@ -31,6 +30,7 @@ BOUNDS = {
 }
 NEAR = 0.15  # on the stabilised scale: 0.35 to 0.65 around a half
 POOR_FIT = 0.05  # root-mean-square error in accuracy
+USELESS_FIT = 0.1  # an interval is twice this to either side, which is more than plans differ by
 
 
 def joint_law(point: Array, size: Array, data: Array, k: Array) -> Array:
@@ -93,19 +93,20 @@ class JointFit(Summarised):
         )
 
     @property
+    def can_advise(self) -> bool:
+        return bool(np.fmax(self.error, self.held_out_error) <= USELESS_FIT)
+
+    @property
     def warnings(self) -> list[str]:
-        worst = np.nanmax([self.error, self.held_out_error])
-        warnings = []
-        if (found := against_greedy(self.curves.models.values(), self.method)) and found["low"] <= 0:
-            warnings.append(
-                f"One greedy reply scores {found['against']:.3f} on these models, and {LABELS[self.method]} "
-                f"at the largest k {found['accuracy']:.3f}. Sampling shows no gain over decoding greedily."
-            )
-        if worst > POOR_FIT:
-            warnings.append(f"The law misses these curves by {worst:.2f}, so take it as a rough guide.")
-        return warnings
+        worst = np.fmax(self.error, self.held_out_error)
+        what = "a size that it has not seen" if self.held_out_error > self.error else "these curves"
+        so = "it is only a rough guide" if self.can_advise else "its advice is withheld"
+        return [f"The law misses {what} by {worst:.2f} in accuracy, so {so}."] if worst > POOR_FIT else []
 
     def summary(self) -> list[Block]:
+        return [*self.description(), *self.warnings]
+
+    def description(self) -> list[Block]:
         found = self.coefficients
         table = {
             "coefficient": found.index,
@@ -123,7 +124,6 @@ class JointFit(Summarised):
             f"{self.formula}.",
             pd.DataFrame(table),
             f"Its root-mean-square error in accuracy is {self.error:.3f}. {check}",
-            *self.warnings,
         ]
 
     def to_dict(self) -> dict[str, Any]:

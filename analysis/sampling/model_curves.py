@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from analysis.counts import format_count
+from analysis.counts import format_flops
 from analysis.sampling.chance import Chance
 from analysis.sampling.intervals import interval, resample
 from analysis.sampling.methods import LABELS, OWN_ROWS, SCORED
 from analysis.sampling.samples import Draws, Samples
-from analysis.summary import Block
+from analysis.summary import Block, count_table
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,19 @@ class ModelCurves:
         accuracy = by_problem.mean(axis=1)
         ends = interval(accuracy, resample(by_problem), by_problem.size)
         return pd.Series(np.concatenate([accuracy, *ends]), ["accuracy", "low", "high"])
+
+    @cached_property
+    def one_reply(self) -> Samples:
+        """One sample, or the greedy reply if that is known and better."""
+        return max(filter(None, [self.samples, self.draws.greedy]), key=lambda own: own.one_sample.mean())
+
+    @cached_property
+    def reply_accuracy(self) -> float:
+        return float(self.one_reply.one_sample.mean())
+
+    @cached_property
+    def reply_flops(self) -> float:
+        return float(self.one_reply.price.flops(np.array(1)))
 
     @property
     def beats_guessing(self) -> bool:
@@ -82,10 +95,10 @@ class ModelCurves:
         if points.empty:
             return points
         by_k = points.groupby("k").first()  # pass@k comes first, and pays no verifier
-        table = by_k[["tokens", "flops"]].dropna(axis="columns").map(format_count)
+        table = count_table(by_k[["tokens", "flops"]].dropna(axis="columns"))
         scored = points[points.method.isin(SCORED)].groupby("k").flops.first()
         if "flops" in table and len(scored) and self.samples.price.flops_per_score:
-            table["with verifier"] = scored.map(format_count)
+            table["with verifier"] = scored.map(format_flops)
         for method, curve in points.set_index("k").groupby("method", sort=False):
             table[LABELS[str(method)]] = curve.apply(format_accuracy, axis="columns")
         if "samples_used" in by_k:
@@ -100,7 +113,7 @@ class ModelCurves:
         points = self.measured(method)
         if points.empty:
             return points
-        table = points[["tokens", "flops"]].dropna(axis="columns").map(format_count)
+        table = count_table(points[["tokens", "flops"]].dropna(axis="columns"))
         table.insert(
             0, "search width" if method == "search" else LABELS[method], points[dial].map("{:g}".format)
         )

@@ -15,6 +15,7 @@ from analysis.sampling.families import Family, families
 from analysis.sampling.intervals import LEVEL
 from analysis.sampling.methods import LABELS, ORACLES
 from analysis.sampling.model_curves import ModelCurves
+from analysis.sampling.verdict import Verdict, verdict
 from analysis.summary import Block, Summarised, json_safe, listing, records
 
 MOST_SENTENCES = 4  # more families than this are left to the table
@@ -53,6 +54,11 @@ class Curves(Summarised):
         return families(self.models.values())
 
     @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """A larger model against more samples, for each family. That takes whole curves."""
+        return [] if self.ks_were_asked else list(filter(None, map(verdict, self.families)))
+
+    @cached_property
     def variants(self) -> pd.DataFrame:
         """Each variant against the baseline, at equal size and training tokens."""
         return against_baseline(self.models.values())
@@ -88,7 +94,11 @@ class Curves(Summarised):
         return [note for note in applies if applies[note]] + self.remarks
 
     def summary(self) -> list[Block]:
-        return [*self.findings(), *self.comparisons(), *self.tables(), *self.overtaking(), *self.notes]
+        details = [*self.comparisons(), *self.tables(), *self.overtaking(), *self.notes]
+        return [*self.headlines(), *self.findings(), *details]
+
+    def headlines(self) -> list[str]:
+        return [f"{each.family}: " * bool(each.family) + each.sentence() for each in self.verdicts]
 
     def findings(self) -> list[str]:
         sentences = findings.family_sentences(self.families, self.gains)
@@ -140,6 +150,7 @@ class Curves(Summarised):
             "backtest": json_safe(
                 [{"model": name} | row for name, model in models for row in model.backtest]
             ),
+            "verdicts": [each._asdict() | {"winner": each.winner} for each in self.verdicts],
             "crossings": records(self.crossings),
             "variants": records(self.variants),
             "gains": records(self.gains),

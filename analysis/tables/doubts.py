@@ -12,13 +12,15 @@ from analysis.tables.selection import LABELS, column_like
 
 BEYOND_SEEDS = 0.02  # in log loss
 LEAST_OFFSET = 0.01  # between the values of a column, in log loss
+BARELY_TRAINED = 0.01  # of the table's median tokens a parameter, and under one
 LEAST_F = 25  # of the F test for such offsets; high, because a tracker's export has many columns to try
 
 
 def doubts(cells: pd.DataFrame, values: pd.DataFrame) -> list[str]:
     """`cells` and `values` are those of the usable rows."""
     notes, names = [], column_like(cells, LABELS["curve"])
-    if "tokens" in values and (values.tokens[names != ""].groupby(names).nunique() > 1).any():
+    has_curves = "tokens" in values and (values.tokens[names != ""].groupby(names).nunique() > 1).any()
+    if has_curves:
         notes.append(
             "Some runs have several rows. A loss from before the rate has decayed is not a final loss."
         )
@@ -26,6 +28,8 @@ def doubts(cells: pd.DataFrame, values: pd.DataFrame) -> list[str]:
         return notes
     values = values[(values.params > 0) & (values.tokens > 0)].drop_duplicates()
     cells = cells.loc[values.index]
+    if not has_curves:
+        notes += _barely_trained(values, names)
     settings = [values[name].fillna(0) for name in values if name not in ("loss", "accuracy", "flops")]
     settings.append(column_like(cells, "parent"))  # a stage's rows with other parents are no repeats
     loss = values.get("loss", pd.Series(1.0, values.index))
@@ -50,6 +54,17 @@ def doubts(cells: pd.DataFrame, values: pd.DataFrame) -> list[str]:
             "for seeds. They are taken as one recipe. If they are not, add a column 'variant'."
         )
     return notes
+
+
+def _barely_trained(values: pd.DataFrame, names: pd.Series) -> list[str]:
+    ratios = values.tokens / values.params
+    rows = [
+        f"{names[row] or row} ({ratios[row]:.2g} tokens a parameter"
+        + (f", loss {values.loss[row]:.3g})" if "loss" in values else ")")
+        for row in ratios.index[ratios < min(1, BARELY_TRAINED * ratios.median())]
+    ]
+    note = f"Barely trained, as in a smoke test: {listing(rows, 4)}. --where can leave such rows out."
+    return [note] if rows else []
 
 
 def _labels(cells: pd.DataFrame) -> list[str]:

@@ -10,13 +10,14 @@ from jaxtyping import Float
 from analysis.arrays import Rows
 from analysis.counts import format_count
 from analysis.errors import AnalysisError
-from analysis.summary import listing
+from analysis.summary import format_range, listing
 from analysis.tables.runs import SAME_SIZE, Runs, clusters
 
 type Plane = Float[np.ndarray, "points 2"]
 
 LINE_HALF_WIDTH = 0.15  # runs from 16 to 24 tokens a parameter are still one line
-FARTHEST = 1e5  # times the table's params or tokens; beyond it, a slip in units is the likelier story
+FARTHEST = 1e5  # times the table's params or tokens
+FEWEST = 1e3  # params or tokens; a smaller count is likelier to be in millions or billions
 TESTED_REACH = 1000  # public sweeps check forecasts up to 333 times their largest run
 
 
@@ -78,14 +79,28 @@ def require_split(runs: Runs) -> None:
         )
 
 
+def within_reach(runs: Runs, quantity: str, asked: Rows) -> Rows:
+    return (runs[quantity].min() / 1e3 < asked) & (asked < FARTHEST * runs[quantity].max())
+
+
+def seems_in_other_units(runs: Runs) -> bool:
+    params, tokens = runs["params"], runs["tokens"]
+    return bool(min(params.min(), tokens.min()) < FEWEST or np.median(params / tokens) > FEWEST)
+
+
 def require_within_reach(runs: Runs, params: Rows, tokens: Rows) -> None:
     for quantity, asked in (("params", params), ("tokens", tokens)):
         low, high = runs[quantity].min(), runs[quantity].max()
-        for count in asked[~((low / 1e3 < asked) & (asked < FARTHEST * high))]:
+        for count in asked[~within_reach(runs, quantity, asked)]:
+            if seems_in_other_units(runs):
+                hint = f"If the table is in other units, name them in its header, as in '{quantity} (B)'."
+            elif count < FEWEST:
+                hint = "If that is in other units, write it like 7B."
+            else:
+                hint = f"It supports {format_range(low / 1e3, FARTHEST * high, format_count)}."
             raise AnalysisError(
                 f"{format_count(count)} {quantity} is too far from the table's {format_count(low)} to "
-                f"{format_count(high)}. If the table is in other units, name them in its header, "
-                f"as in '{quantity} (B)'."
+                f"{format_count(high)}. {hint}"
             )
 
 

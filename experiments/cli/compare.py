@@ -18,7 +18,7 @@ from experiments.cli.table_options import print_answer, table_options
 )
 @json_option
 def compare(as_json: bool, **options: Any) -> None:
-    """How many times more FLOPs the baseline needs to match each other variant in TABLE, and who leads where.
+    """Whether each variant in TABLE beats the baseline, by how many times the FLOPs, and how it scales.
 
     Variants are compared by loss where their losses are one quantity, else by bits per byte and by probes.
     """

@@ -50,6 +50,7 @@ def curves(
 ) -> None:
     """Accuracy against samples, tokens and FLOPs, from a table of SAMPLES."""
     import analysis
+    from analysis.summary import as_text
 
     if (flops or queries or serving_flops) and not (flops and queries):
         raise click.UsageError("Advice needs both --flops and --queries.")
@@ -71,7 +72,8 @@ def curves(
             click.echo(note, err=True)
         print_json(found.to_dict() | parts)
     else:
-        click.echo("\n\n".join(map(str, [found, *extras.values()])))
+        rest = [*advice.law.description(), *advice.summary()] if advice else law.summary() if law else []
+        click.echo(as_text([*found.summary(), *rest]))
 
 
 def _command(samples: str, options: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from pytest import approx
+from scipy.stats import ttest_1samp
 
 from analysis import AnalysisError, compare, fit, predict, rate_checks, read_runs, write_report
 from analysis.plots import plot_variants
@@ -129,10 +130,38 @@ def test_a_law_that_the_runs_do_not_determine_gives_way_to_a_plainer_one():
         return pd.concat([line(name, laws[name], noise, seed) for seed, name in enumerate(laws)])
 
     comparison = compare(table(0.01))
-    assert comparison.fits["base"].law.name == "power-flops" and "stands in" in comparison.notes[0]
+    assert comparison.fits["base"].law.name == "power-flops" and "richer law" in comparison.notes[0]
     assert (comparison.multipliers.low < 4).all() and (comparison.multipliers.high > 4).all()
     assert comparison.multipliers.determined.all()
     assert compare(table(0.01), law="saturating-flops").fits["base"].law.name == "saturating-flops"
+
+
+def test_matched_pairs_count_each_trunk_once(ladder):
+    base = ladder(sizes=(2e7, 5e7, 1.5e8, 4e8), ratios=(5, 10, 20))
+    gaps = np.array([[-1, 1, 2], [1, 2, 3], [-1, 2, 2], [1, 1, 4]]) / 100
+    both = pd.concat(
+        [base.assign(variant="base"), base.assign(variant="new", loss=base.loss * np.exp(gaps.ravel()))]
+    )
+    comparison = compare(both.assign(trunk=both.variant + both.params.astype(str)), law="power-flops")
+    pairs = comparison.to_dict()["verdicts"][0]["pairs"]
+    assert [pairs["low"], pairs["high"]] == approx(
+        np.expm1(ttest_1samp(gaps.mean(axis=1), 0).confidence_interval())
+    )
+    assert comparison.summary()[0].startswith(
+        "new loses to base in 10 of 12 matched pairs (all 8 at 10 or more tokens a parameter)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("exponent", "noise", "scales"),
+    [(0.12, 0.003, "better"), (0.08, 0.003, "worse"), (0.1, 0.02, "unknown"), (0.1, 0, "alike")],
+)
+def test_a_variant_scales_better_if_its_multiplier_surely_grows(exponent, noise, scales):
+    base = line("base", lambda flops: (1e17 / flops) ** 0.1, noise)
+    new = line("new", lambda flops: 0.9 * (1e17 / flops) ** exponent, noise, seed=1)
+    (verdict,) = compare(pd.concat([base, new]), law="power-flops").to_dict()["verdicts"]
+    trend, truth = verdict["trend"], 1e4 ** (exponent / 0.1 - 1)
+    assert verdict["scales"] == scales and trend["low"] / 1.001 < truth < trend["high"] * 1.001
 
 
 def test_too_few_runs_for_a_law_are_still_ranked():

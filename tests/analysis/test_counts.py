@@ -4,7 +4,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from analysis.counts import format_count, parse_count
+from analysis.counts import format_count, format_flops, parse_count
 from analysis.errors import AnalysisError
 
 
@@ -39,6 +39,11 @@ def test_anything_else_is_refused(text):
 )
 def test_formatting(count, text):
     assert format_count(count) == text
+
+
+def test_flops_always_have_an_exponent():
+    texts = [format_flops(flops) for flops in (0, 539e6, 455e9, 1e13, 4.15e15, 9.999e19)]
+    assert texts == ["0", "5.39e8", "4.55e11", "1e13", "4.15e15", "1e20"]
 
 
 def test_formatted_counts_read_back_to_three_digits():

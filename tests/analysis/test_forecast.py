@@ -174,6 +174,15 @@ def test_refusals(ladder, change, target, message):
         predict(change(ladder()), **target)
 
 
+def test_too_large_a_budget_is_told_the_largest_that_works(ladder):
+    with pytest.raises(AnalysisError, match="largest budget") as refusal:
+        predict(ladder(), flops=1e35)
+    most = float(str(refusal.value).split("supports is ")[1].split(",")[0])
+    assert "units" not in str(refusal.value) and len(predict(ladder(), flops=most).predictions)
+    with pytest.raises(AnalysisError, match="largest budget"):
+        predict(ladder(), flops=2 * most)
+
+
 @pytest.mark.parametrize(
     ("grid", "row", "factor"),
     [

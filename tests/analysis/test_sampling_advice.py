@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,7 @@ from pytest import approx
 
 from analysis import AnalysisError, advise, curves, fit_joint, write_curves_report, write_report
 from analysis.plots import plot_advice, plot_joint, plot_methods, plot_models
-from analysis.sampling.advice import best_measured
+from analysis.sampling.measured import best_measured
 
 TOKENS, MOST_K = 200, 512
 
@@ -120,6 +121,52 @@ def test_a_law_of_votes_sees_no_gain_in_a_second_sample():
     votes = fit_joint(curves(pd.concat(models)))
     one, two, eight = votes.evaluate(1e8, 5e9, np.array([1, 2, 8]))
     assert votes.method == "majority" and one == two < eight and votes.error < 0.03
+
+
+def with_greedy(table, k):
+    """Adds a greedy reply that is as good as k samples."""
+    chance = rates(table.params.to_numpy(), table.train_tokens.to_numpy())
+    own = chance[np.arange(len(table)), table.problem_id]
+    right = np.random.default_rng(1).random(len(table)) < 1 - (1 - own) ** k
+    return pd.concat([table.assign(greedy=0), table.assign(greedy=1, n=1, c=right.astype(int))])
+
+
+def test_a_greedy_reply_is_a_candidate_at_the_price_of_one_sample(law):
+    assert advise(law, 5e19, 1e8).plans.k[0] > 1
+    advice = advise(fit_joint(curves(with_greedy(counts(GRID), 32))), 5e19, 1e8)
+    best = advice.plans.iloc[0]
+    assert (best.method, best.k, advice.measured.method) == ("greedy", 1, "greedy")
+    assert best.serving_flops == approx(1e8 * 2 * best.params * TOKENS)
+    assert best.accuracy == approx(truth(best.params, best.tokens, 32), abs=0.03)
+
+
+def test_a_law_that_misses_badly_leaves_the_advice_to_the_measurements(law, tmp_path):
+    advice = advise(replace(law, held_out_error=0.33), 5e19, 1e7)
+    document = json.loads(json.dumps(advice.to_dict(), allow_nan=False))
+    assert document["withheld"] and "params" not in document and "Train " not in str(advice)
+    assert document["measured"]["accuracy"] == best_measured(law, 5e19, 1e7).accuracy
+    page = write_curves_report(
+        law.curves.only(list(law.curves.models)[2::9]), tmp_path / "a.html", advice=advice
+    )
+    text = page.read_text()
+    assert text.count("by 0.33 in accuracy, so its advice is withheld") == 1
+    assert text.index("at equal FLOPs a query") < text.index("best measured plan")
+
+
+@pytest.mark.parametrize(
+    ("solvable", "samples", "winner"), [(1, 64, "samples"), (0.3, 64, "larger"), (1, 4, None)]
+)
+def test_the_verdict_on_a_larger_model_against_more_samples(solvable, samples, winner):
+    """One reply of the larger scores 0.6, and pays for 16 of the smaller, which solve all that it can."""
+    problems = pd.DataFrame({"problem_id": np.arange(200), "n": samples, "tokens": 10})
+    small = problems.assign(params=1e6, c=(problems.problem_id < 200 * solvable) * samples // 4)
+    large = problems.assign(params=16e6, c=(problems.problem_id < 120) * samples)
+    if not winner:  # its curve ends below the larger's, with FLOPs left to spend
+        small["c"] *= problems.problem_id < 60
+    found = curves(pd.concat([small, large]))
+    (verdict,) = found.to_dict()["verdicts"]
+    assert (verdict["winner"], verdict["pairs"], verdict["most_k"]) == (winner, 1, 16)
+    assert "at equal FLOPs a query, with an oracle" in found.summary()[0]
 
 
 def test_figures_draw_on_the_axes_given(law):

@@ -162,7 +162,8 @@ def test_a_studys_page_leads_with_findings_and_its_command_gives_its_advice(samp
     samples.to_csv(folder / "samples.csv", index=False)
     page = write_report(folder, folder / "report.html").read_text()
     text = " ".join(unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.S)).split())
-    assert "chain beats direct in" in text[:200] and "direct There is no advice" in text
+    assert re.search("chain: [^.]* at equal FLOPs a query", text[:200])
+    assert "chain beats direct in" in text[:700] and "direct There is no advice" in text
     assert "different corpora, so they cannot be compared" in text
     assert page.split("Compute multipliers")[0].count("<img") <= 8
     with pytest.raises(AnalysisError, match="different corpora"):
