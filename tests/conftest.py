@@ -8,6 +8,12 @@ import pytest
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
 
 
+def pytest_configure(config):
+    """The quick tests spend their time compiling. The slow ones run the programs that users get."""
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Compiled programs are shared among the tests, and kept out of the user's cache."""

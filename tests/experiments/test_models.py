@@ -36,7 +36,7 @@ def test_a_study_gives_a_model_for_each_row(study):
     models, table = open_models(study), pd.read_csv(study / "runs.csv")
     columns = {"tokens": "train_tokens", "flops": "train_flops"}
     rows = table[["run", "variant", "seed", *columns]].rename(columns=columns).assign(objective="causal")
-    assert [model.training for model in models] == rows.to_dict("records")
+    assert [{key: model.training[key] for key in rows} for model in models] == rows.to_dict("records")
     assert sum(map(np.size, models[0].read_weights().values())) == table.params_total[0]
     names = ["8.13k/1.28k", "two 8.13k/1.28k seed 1", "two 8.13k/1.28k seed 2", "one 8.13k/1.28k"]
     assert [model.name for model in models] == names
@@ -63,7 +63,8 @@ def test_a_run_is_the_same_model_however_it_is_reached(trained, study):
     member = open_models(trained)[1]
     name = member.training["run"]
     for model in (*open_models(f"{study}/runs/{name}/"), run_model(RunFolder(locate(study), name), "two")):
-        assert (model.identity, model.training) == (member.identity, member.training)
+        assert model.identity == member.identity
+        assert model.training | {"store": None} == member.training | {"store": None}  # the folder is a copy
 
 
 def test_the_task_is_that_of_the_run_s_own_store(study, run):

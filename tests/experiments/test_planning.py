@@ -114,6 +114,7 @@ def test_mfu_uses_the_peak_of_the_device_that_ran():
 
 
 def test_a_measured_plan_has_the_memory_of_the_sweep(tiny, tmp_path):
+    tiny = tiny | {"corpus.evaluation_bytes": "20KB"}  # so much is scored once, to time it
     planned = plan(tiny, measure=True)
     assert [run["memory_bytes"] for run in planned.runs] == list(sweep(tiny, tmp_path)["memory_bytes"])
     assert planned.hours == pytest.approx(sum(run["hours"] for run in planned.runs))

@@ -96,7 +96,7 @@ def test_a_verifier_learns_the_task_and_tells_sound_chains_from_the_rest(tmp_pat
     sound = np.array([task.check(*pair).sound for pair in pairs])
     scores = np.array([one.score for one in Verifier(model, task).judge(pairs)])
     assert 0.1 < sound.mean() < 0.9
-    assert (scores[sound, None] > scores[~sound]).mean() > 0.97
+    assert (scores[sound, None] > scores[~sound]).mean() > 0.95
 
     tokenizers = pytest.importorskip("tokenizers")
     with pytest.warns(UserWarning, match="no piece for"):

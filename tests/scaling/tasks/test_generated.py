@@ -6,7 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from scaling.data.tokenizers.sentence_piece import symbol_tokenizer
 from scaling.errors import UserError
-from scaling.tasks import AnyTask
+from scaling.tasks import GeneratedTask
 from scaling.tasks.addition import Addition
 from scaling.tasks.modular import Modular
 from scaling.tasks.multiplication import Multiplication
@@ -130,7 +130,7 @@ def test_prompts_end_where_the_reply_begins():
 
 
 def test_settings_come_back_from_json():
-    adapter, task = TypeAdapter(AnyTask), Modular(difficulty=3, modulus=11, form="direct")
+    adapter, task = TypeAdapter(GeneratedTask), Modular(difficulty=3, modulus=11, form="direct")
     assert adapter.validate_json(adapter.dump_json(task)) == task
     assert adapter.validate_python("addition") == Addition()
     with pytest.raises(ValidationError, match=r"as in \[2, 8\]"):
