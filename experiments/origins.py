@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from more_itertools import map_reduce
+
 from analysis.counts import format_count
 from experiments.points import Data, Facts, Origin, Point
 from experiments.stage_settings import Selection
@@ -101,8 +103,8 @@ def _narrowed(origins: list[Origin], runs: str) -> list[Origin]:
     if runs == "longest":
         return kept
     if runs == "one":  # of each variant, so that a rehearsal has them all
-        by_size = sorted(kept[::-1], key=lambda origin: origin.facts.params)
-        return [*{origin.kind: origin for origin in by_size}.values()]
+        kinds = map_reduce(kept, lambda origin: origin.kind).values()
+        return [max(own, key=lambda origin: origin.facts.params) for own in kinds]
     most = max(origin.facts.params for origin in kept)
     return [origin for origin in kept if origin.facts.params == most]
 

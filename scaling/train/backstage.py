@@ -28,10 +28,11 @@ from scaling.model.language_model import Arrays, LanguageModel, Prompt, TextCode
 from scaling.model.quantization import unpack
 from scaling.objectives.backstage import Table
 from scaling.train.folder import RunFolder
+from scaling.train.host_arrays import put_like
 from scaling.train.hosts import from_leader, is_leader
 from scaling.train.run import NUMERICS_VERSION, Run, Store
 from scaling.train.state import TrainState
-from scaling.train.trainer import Trainer, put_like
+from scaling.train.trainer import Trainer
 
 ADDED_BY_A_STAGE = ("scalar/kernel", "/lora_in", "/lora_out")
 

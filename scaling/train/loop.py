@@ -1,6 +1,5 @@
 """Trains one run, from wherever it can start to its result."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -19,13 +18,14 @@ from scaling.train.backstage import RunBackstage
 from scaling.train.checkpoints import Saver, restore
 from scaling.train.folder import Result, RunFolder
 from scaling.train.history import History
+from scaling.train.host_arrays import put_like
 from scaling.train.hosts import from_leader, is_leader
-from scaling.train.positions import Positions, by_position
 from scaling.train.run import Run, Store
 from scaling.train.schedule import learning_rate
+from scaling.train.scoring import score_run
 from scaling.train.shelves import Shelves
 from scaling.train.state import TrainState
-from scaling.train.trainer import Trainer, Wish, put_like
+from scaling.train.trainer import Trainer, Wish
 from scaling.train.watcher import Watcher
 
 STEPS_IN_FLIGHT = 3  # metrics are read this late, so that the devices never wait for the host
@@ -81,7 +81,7 @@ class Loop:
 
         taken = history.steps - first_step
         pace = (history.seconds - earlier_seconds) / taken if taken else None
-        result, positions = self._measure(run, data, state, history, pace)
+        result, positions = score_run(run, self.trainer, data, state, history, pace)
 
         def conclude() -> None:
             write_atomically(folder.metrics, history.as_csv())
@@ -136,41 +136,3 @@ class Loop:
             record_oldest()
         history.seconds += time.monotonic() - started
         return state, agreed
-
-    def _measure(
-        self, run: Run, data: Data, state: TrainState, history: History, pace: float | None
-    ) -> tuple[Result, Positions]:
-        recipe, objective, trainer = run.recipe, run.recipe.objective, self.trainer
-        reason, scores, positions = history.divergence(objective.descends, bool(run.parent)), {}, {}
-        tokens, flops = int(sum(history.columns.get("tokens", ()))), history.steps * recipe.flops_per_step
-        epoch = objective.tokens_per_epoch(recipe.model, data)
-        if reason is None:
-            loss = trainer.evaluate(state, examples := objective.held_out(recipe.model, data))
-            scores, positions = objective.scores(loss, data), by_position(loss)
-            if all(map(math.isfinite, scores.values())):
-                scores |= objective.examine(data, state)
-            if not all(map(math.isfinite, scores.values())):
-                reason, scores, positions = "the held-out loss was not finite", {}, {}
-            examining = int(scores.pop("flops", 0))
-            if not recipe.trains:  # then scoring is all its work
-                each = objective.scoring_flops(recipe.model) + sum(
-                    recipe.cast_flops[r] for r in recipe.frozen_cast
-                )
-                tokens = epoch = int(loss.metrics["tokens"])
-                flops = len(jax.tree.leaves(examples)[0]) * each + examining
-        result = Result(
-            status="diverged" if reason else "done",
-            reason=reason,
-            scores=scores,
-            steps=history.steps,
-            tokens=tokens,
-            unique_tokens=min(tokens, epoch),
-            flops=flops,
-            seconds=history.seconds,
-            seconds_per_step=pace,
-            devices=trainer.mesh.size,
-            device_kind=trainer.mesh.devices.flat[0].device_kind,
-            memory_bytes=trainer.compiled_bytes(),
-            layout=trainer.layout._asdict(),
-        )
-        return result, positions

@@ -15,6 +15,7 @@ from scaling.accounting.memory import Layout
 from scaling.files import cache_folder
 from scaling.model.kernels import ROW_AXES, Kernels, products_in
 from scaling.objectives.base import Batch, Loss
+from scaling.train.host_arrays import joined, padded
 from scaling.train.layout import DoesNotFit, Execution, Machine, fitting_layouts, memory_limit
 from scaling.train.mesh import make_mesh, shardings
 from scaling.train.run import Recipe
@@ -99,7 +100,7 @@ class Trainer:
         if self.recipe.lora:  # merging takes products
             self.release = jax.jit(self.release).lower(self.abstract_state).compile(self._options)
         own_devices = len(self.mesh.local_devices)
-        self._wishes = [_joined(np.full(own_devices, wish, np.int32), self._by_devices) for wish in Wish]
+        self._wishes = [joined(np.full(own_devices, wish, np.int32), self._by_devices) for wish in Wish]
         return self
 
     def compiled_bytes(self) -> int:
@@ -116,8 +117,8 @@ class Trainer:
     ) -> tuple[TrainState, dict[str, Array], Int[Array, ""]]:
         """Consumes `state`, and returns before the devices have finished."""
         slots = self._own_slots
-        own = jax.tree.map(lambda x: _padded(x, slots.size).reshape(*slots.shape, *x.shape[1:]), own_rows)
-        batch = _joined(own, self._by_microbatch_and_rows)
+        own = jax.tree.map(lambda x: padded(x, slots.size).reshape(*slots.shape, *x.shape[1:]), own_rows)
+        batch = joined(own, self._by_microbatch_and_rows)
         return self._step(state, batch, np.float32(learning_rate), self._wishes[wish])
 
     def evaluate(self, state: TrainState, examples: Batch) -> Loss:
@@ -150,13 +151,13 @@ class Trainer:
 
     def _pass_over(self, program: Callable, state: TrainState, examples: Batch) -> list[PyTree]:
         size, count = self.layout.rows_at_once, len(jax.tree.leaves(examples)[0])
-        padded = jax.tree.map(lambda x: _padded(x, count + -count % size), examples)
-        batches = (jax.tree.map(itemgetter(i + self._own_at_once), padded) for i in range(0, count, size))
+        whole = jax.tree.map(lambda x: padded(x, count + -count % size), examples)
+        batches = (jax.tree.map(itemgetter(i + self._own_at_once), whole) for i in range(0, count, size))
         parts = []
         for own in batches:
             # One program is queued behind the one that runs. Simulated devices would deadlock in collectives.
             jax.block_until_ready([state, *parts[-1:]] if self._platform == "cpu" else parts[-2:-1])
-            parts.append(program(state, _joined(own, self._by_rows)))
+            parts.append(program(state, joined(own, self._by_rows)))
         return jax.device_get(parts)
 
 
@@ -205,25 +206,3 @@ def cache_compiled_programs() -> None:
 
 def _placed(array: PyTree, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-
-def put_like(arrays: PyTree, like: PyTree) -> PyTree:
-    """Host arrays, of which every host has all, with the types and on the devices of `like`."""
-
-    def put(array: np.ndarray, old: Any) -> Array:
-        return jax.make_array_from_callback(
-            old.shape, old.sharding, lambda at: np.array(array[at], old.dtype)
-        )
-
-    return jax.tree.map(put, arrays, like)
-
-
-def _padded(rows: np.ndarray, length: int) -> np.ndarray:
-    return (
-        rows if len(rows) == length else np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1))
-    )
-
-
-def _joined(own: PyTree, sharding: NamedSharding) -> PyTree:
-    """The arrays of which each host gives its own part. A lone host can pass them on as they are."""
-    return own if jax.process_count() == 1 else jax.make_array_from_process_local_data(sharding, own)
