@@ -85,5 +85,6 @@ def test_a_guide_works_as_it_is_written(name, corpus_file, tmp_path):
             (tmp_path / saved).write_text(block)
         elif language != "text":
             block = re.sub(r"scaling sweep (?!.*--rehearse)", "scaling sweep --rehearse ", block)
+            block = block.replace("--dollars 5000", "--dollars 1")  # toys cannot forecast so far
             command = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[language]
             subprocess.run([*command, block], cwd=tmp_path, env=environment, check=True)
