@@ -77,7 +77,8 @@ def test_a_guide_works_as_it_is_written(name, corpus_file, tmp_path):
     """But for its sweeps, which are rehearsed."""
     (tmp_path / "corpus").mkdir()
     shutil.copy(corpus_file, tmp_path / "corpus")
-    shutil.copy(PROJECT / "tests/analysis/inputs/tracker_export.csv", tmp_path / "export.csv")
+    runs = (PROJECT / "tests/analysis/inputs/clean.csv").read_text()
+    (tmp_path / "export.csv").write_text(runs.replace("loss", "eval/loss"))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "JAX_NUM_CPU_DEVICES": "1", "MPLBACKEND": "agg"}
     for language, block in blocks(PROJECT / "docs" / f"{name}.md"):
