@@ -39,7 +39,7 @@ def status(out: epath.PathLike) -> Status:
                 run |= {"status": result.status, "reason": result.reason, "loss": result.scores.get("loss")}
             elif run["run"] in live:
                 run |= {"status": "running"} | live[run["run"]]
-            else:
+            elif not workers:
                 run["reason"] = "paused"
     states = [run["status"] for run in runs]
     return Status(

@@ -61,10 +61,9 @@ def study_document(source: StudySource, overrides: Overrides = ()) -> Document:
 def _chosen(file: StudyFile) -> tuple[Document, Document]:
     """The variants and the stages."""
     named, later = file.variants or {}, file.stages or {}
-    for name in set(file.only) - {*named, *later}:
-        raise UserError(
-            f"In only: {name} is no variant or stage. Those are {', '.join([*named, *later]) or 'none'}."
-        )
+    known = [*(named or ["base"]), *later]
+    for name in set(file.only) - set(known):
+        raise UserError(f"In only: {name} is no variant or stage. Those are {', '.join(known)}.")
     if file.only and named and named.keys().isdisjoint(file.only):
         raise UserError(f"In only: name a variant too, of {', '.join(named)}.")
     named, later = (
